@@ -19,6 +19,12 @@ from adapt.workflows.protocol_runner import run_protocol
 
 TESTS_DIRECTORY = Path(__file__).parent
 RECIPE_KEY = "MODEL.MASK_FORMER.RECIPE"
+VIT_OVERRIDES = {
+    "MODEL.BACKBONE.NAME": "Timm",
+    "MODEL.TIMM.NAME": "test_vit",
+    "MODEL.SEM_SEG_HEAD.MASK_DIM": 32,
+    "MODEL.MASK_FORMER.TOKEN_CLASS_WEIGHT": 5.0,
+}
 OVERRIDES_BY_CASE = {
     "adapt": {},
     "adapt_unbiased_plf": {"CONT.DIST.UKD": True, "CONT.FUSION": "plf"},
@@ -30,7 +36,14 @@ OVERRIDES_BY_CASE = {
     "comformer_recipe": {"CONT.METHOD": "comformer", RECIPE_KEY: "comformer"},
     "eclipse": {"CONT.METHOD": "eclipse"},
     "eclipse_recipe": {"CONT.METHOD": "eclipse", RECIPE_KEY: "eclipse"},
+    "balconpas": {"CONT.METHOD": "balconpas"},
+    "balconpas_r": {"CONT.METHOD": "balconpas", "CONT.BALCONPAS.MEMORY_IMAGES": 8},
+    "simcis": {"CONT.METHOD": "simcis"},
+    "adapt_vit": VIT_OVERRIDES,
+    "adapt_plus_vit": {"CONT.METHOD": "adapt_plus", **VIT_OVERRIDES},
 }
+# Their parameters differ from those of the stored base model.
+RANDOMLY_INITIALIZED_CASES = "eclipse_recipe", "simcis", "adapt_vit", "adapt_plus_vit"
 
 
 def save_base_checkpoint(path, recipe):
@@ -57,7 +70,7 @@ def run_case(case, make_overrides, image_path, output_directory):
         "SOLVER.MAX_ITER": 2,
         "SOLVER.BASE_LR": 0.001,
     }
-    if recipe != "eclipse":  # its classifier has different parameters and cannot load base.pth
+    if case not in RANDOMLY_INITIALIZED_CASES:
         overrides["MODEL.WEIGHTS"] = str(output_directory / "base.pth")
     run = run_protocol(
         "demo",
