@@ -1,7 +1,6 @@
 """The layout of a run's output directory, its owner file and `results.json`."""
 
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,6 @@ WEIGHTS_KEY = "weights"  # of the checkpoint's digest in a result's `sources`
 # Contains "learn" or "train". Protocols, studies and the demo write "train".
 OWNER_FILE = ".adapt-run"
 _STEP_OUTPUT_GLOBS = "log.txt", "metrics.json", "inference*/**/*.*", "labels/**/*.*"
-_LOG_LINE_PATTERN = re.compile(rb"[\d :,-]+ adapt\.\S+ [A-Z]+: (?P<learn>Classes in )?")
 
 
 class _Step(msgspec.Struct):
@@ -105,18 +103,7 @@ class RunDirectory:
         """Raise `InputError` if the directory has run files that `command` did not write."""
         # `load_results` also rejects a results.json that another program wrote.
         has_results = bool(self.load_results()["steps"])
-        if self._find_owner(has_results) != command:
+        owner_path = self.root / OWNER_FILE
+        if not owner_path.is_file() or read_bytes(owner_path) != command.encode():
             paths = [p for name in _STEP_OUTPUT_GLOBS for p in self.root.glob(f"step[0-9]*/{name}")]
             check_replaceable([self.results_path] * has_results + paths, command, written_paths=())
-
-    def _find_owner(self, has_results: bool) -> str | None:
-        """Return the command that wrote the run, from the owner file or else from its files."""
-        if (self.root / OWNER_FILE).is_file():
-            return read_bytes(self.root / OWNER_FILE).decode(errors="replace")
-        for path in sorted(self.root.glob("step[0-9]*/log.txt")):
-            if match := _LOG_LINE_PATTERN.match(read_bytes(path)):
-                return "learn" if match["learn"] else "train"
-        if not has_results:
-            return None
-        has_learn_files = any(self.root.glob("*/labels")) or any(self.root.glob("*/*_before"))
-        return "learn" if has_learn_files else "train"

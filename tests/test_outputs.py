@@ -21,7 +21,6 @@ from adapt.data.synthetic import write_synthetic_dataset
 from adapt.run_directory import RunDirectory
 from adapt.utils.image_io import read_id_map
 from adapt.utils.output_files import OutputSet
-from adapt.workflows import demo
 from adapt.workflows.run_context import lock_run_directory
 
 ALL_OUTPUT_ARGS = [
@@ -96,13 +95,10 @@ def test_trained_checkpoint_and_ground_truth_are_not_overwritten(
     assert_rejected(ground_truth_path, "predict", CHECKPOINT, image_path, "--out", tmp_path)
 
 
-@pytest.mark.parametrize("has_manifest", [True, False])
-def test_second_prediction_removes_stale_files(run_cli, image_path, tmp_path, has_manifest):
+def test_second_prediction_removes_stale_files(run_cli, image_path, tmp_path):
     output_directory = tmp_path / "output"
     run_cli("predict", CHECKPOINT, image_path, "--out", output_directory, *ALL_OUTPUT_ARGS)
     (output_directory / "panoptic" / "notes.txt").touch()
-    if not has_manifest:
-        (output_directory / ".adapt-predict.json").unlink()
     run_cli(
         "predict",
         CHECKPOINT,
@@ -121,24 +117,17 @@ def test_second_prediction_removes_stale_files(run_cli, image_path, tmp_path, ha
 def test_edited_output_is_not_replaced(run_cli, assert_rejected, tmp_path):
     command = "report", CHECKPOINT.parent, "--out", tmp_path
     run_cli(*command)
-    (tmp_path / ".adapt-report.json").unlink()
     run_cli(*command)
     with (tmp_path / "report.csv").open("a") as stream:
         stream.write("user row\n")
     assert_rejected(tmp_path / "report.csv", *command)
 
 
-def test_demo_recognizes_synthetic_dataset_without_manifest(tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "NUM_TRAIN_IMAGES", 2)
-    write_synthetic_dataset(tmp_path / "scenes", "train", 2, 32, seed=0)
-    assert len(demo.plan_demo_outputs(tmp_path, tmp_path / "a.png").previous_paths) == 5
-
-
 def test_manifest_cannot_delete_outside_output_directory(image_path, tmp_path):
     (tmp_path / "output").mkdir()
     manifest = {"../image_root/a.png": None, str(image_path): None}
     (tmp_path / "output" / ".adapt-predict.json").write_text(json.dumps(manifest))
-    with OutputSet(tmp_path / "output", "predict", [], list).replace_files():
+    with OutputSet(tmp_path / "output", "predict", []).replace_files():
         assert image_path.exists()
 
 
@@ -150,8 +139,6 @@ def test_learn_and_protocol_cannot_share_output_directory(
     assert_rejected(protocol_run / "results.json", *build_learn_command(labels, protocol_run))
     output_directory = tmp_path / "learn"
     run_cli(*build_learn_command(labels, output_directory))
-    for path in list(output_directory.rglob(".adapt-*")):
-        path.unlink()
     assert_rejected(
         output_directory / "step2" / "log.txt",
         "protocol",

@@ -79,10 +79,6 @@ def test_report_shows_miou(semantic_runs, tmp_path):
     assert "mIoU and forgetting by step" in html
     assert f">{last_step['iou_per_class'][3]:.1f}</td>" in html
 
-    for manifest_path in tmp_path.glob(".adapt-*"):
-        manifest_path.unlink()
-    write_report([run_directory], tmp_path)  # recognizes its files by content
-
 
 def test_report_separates_pq_and_miou(semantic_runs, make_overrides, tmp_path):
     panoptic_run = run_step(

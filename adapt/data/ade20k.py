@@ -66,9 +66,7 @@ def prepare_ade20k(root: Path) -> None:
         if not image_paths:
             raise InputError(f"{root / 'images' / split} contains no JPEG images")
         output_paths = writer.list_paths(image_path.stem for image_path in image_paths)
-        outputs = OutputSet(
-            root, "prepare", output_paths, writer.find_written_paths, f"prepare-{name}"
-        )
+        outputs = OutputSet(root, "prepare", output_paths, f"prepare-{name}")
         conversions.append((split, writer, image_paths, outputs))
     for split, writer, image_paths, outputs in conversions:
         with outputs.replace_files(), ThreadPoolExecutor() as pool:

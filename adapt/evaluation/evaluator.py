@@ -79,14 +79,8 @@ class PanopticEvaluator(ContinualEvaluator):
 
     def plan_outputs(self) -> OutputSet:
         """Return the files of one evaluation, for a directory that belongs to a run."""
-        writer, sample_paths = self.writer, self.visualizer.list_paths()
-        return OutputSet(
-            writer.path.parent,
-            "train",
-            writer.list_paths(self.stems) + sample_paths,
-            lambda: writer.find_written_paths(self.stems) + sample_paths,
-            scope="evaluation",
-        )
+        paths = self.writer.list_paths(self.stems) + self.visualizer.list_paths()
+        return OutputSet(self.writer.path.parent, "train", paths, scope="evaluation")
 
     def reset(self) -> None:
         self.pq_stat = PQStat.create_empty(self.dataset.categories)

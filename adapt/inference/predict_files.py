@@ -1,6 +1,5 @@
 """`adapt predict`: segment images and videos, and write COCO files and overlays."""
 
-import json
 import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,14 +18,13 @@ from adapt.inference.outputs import Segmentation
 from adapt.inference.predictor import Predictor
 from adapt.inference.video import OverlayVideoWriter, is_video
 from adapt.utils.env import describe_device, get_num_workers
-from adapt.utils.file_io import read_bytes, write_json
+from adapt.utils.file_io import write_json
 from adapt.utils.image_io import MAX_ID, RGBImage, write_id_map
-from adapt.utils.output_files import OutputSet, has_prefix
+from adapt.utils.output_files import OutputSet
 from adapt.utils.progress import create_progress_bar
 from adapt.utils.threads import map_in_threads
 
 logger = logging.getLogger(__name__)
-_SEGMENT_KEYS = {"id", "category_id", "score", "iscrowd", "area", "bbox"}
 
 
 def predict_files(
@@ -55,9 +53,7 @@ def predict_files(
     output_paths = _list_output_paths(
         writer, stems, overlay_names, test_cfg.SEMANTIC_ON, test_cfg.INSTANCE_ON
     )
-    outputs = OutputSet(
-        output_directory, "predict", output_paths, lambda: _find_predictions(writer)
-    )
+    outputs = OutputSet(output_directory, "predict", output_paths)
     logger.info("Device: %s", describe_device(predictor.model.device))
 
     results = predictor.stream(iter_readable_images())
@@ -131,17 +127,3 @@ def _list_output_paths(
     paths = writer.list_paths(stems) + [directory / "overlays" / name for name in overlay_names]
     paths += [directory / "semantic" / f"{stem}.png" for stem in stems if has_semantic]
     return paths + [directory / "instances.json"] * has_instances
-
-
-def _find_predictions(writer: PanopticWriter) -> list[Path]:
-    """Identify a previous run's files by content: unlike ground truth, its segments have scores."""
-    if not (stems := writer.find_written_stems()):
-        return []
-    annotations = json.loads(read_bytes(writer.path))["annotations"]
-    segments = [segment for annotation in annotations for segment in annotation["segments_info"]]
-    has_overlay = (writer.path.with_name("overlays") / f"{stems[0]}.jpg").is_file()
-    if not (segments or has_overlay) or any(s.keys() != _SEGMENT_KEYS for s in segments):
-        return []
-    instances_path = writer.path.with_name("instances.json")
-    has_instances = any(has_prefix(instances_path, prefix) for prefix in (b"[]", b'[{"name": '))
-    return _list_output_paths(writer, stems, [f"{stem}.jpg" for stem in stems], True, has_instances)

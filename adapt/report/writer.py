@@ -1,7 +1,6 @@
 """Write the files of `adapt report`. No checkpoint or data set is required."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from adapt.report.collect import collect_comparisons
@@ -13,15 +12,8 @@ from adapt.report.summary_table import (
     format_markdown,
     format_text,
 )
-from adapt.utils.file_io import open_atomic, read_bytes
+from adapt.utils.file_io import open_atomic
 from adapt.utils.output_files import OutputSet
-
-_SIGNATURES = {  # each matches a whole report, and not a document that includes its table
-    "report.md": rb"\*\*.*\n\w+ after the last step\.[^\n]*\n",
-    "report.tex": rb"\\begin\{table\}\n\\caption\{\w+ after the last step\..*\\end\{table\}\n",
-    "report.csv": rb"protocol,variant,source,seeds,base_(pq|miou),.*",
-    "report.html": rb"<!.*<h1>ADAPT report</h1>.*",
-}
 
 
 def write_report(run_directories: Sequence[Path], output_directory: Path) -> str:
@@ -39,16 +31,9 @@ def write_report(run_directories: Sequence[Path], output_directory: Path) -> str
         "report.html": render_html(comparisons),
     }
     paths = [output_directory / name for name in contents_by_name]
-    outputs = OutputSet(output_directory, "report", paths, lambda: _find_reports(output_directory))
+    outputs = OutputSet(output_directory, "report", paths)
     with outputs.replace_files():
         for name, contents in contents_by_name.items():
             with open_atomic(output_directory / name) as stream:
                 stream.write(contents.encode(errors="replace"))
     return text
-
-
-def _find_reports(directory: Path) -> Iterator[Path]:
-    for name, signature in _SIGNATURES.items():
-        path = directory / name
-        if path.is_file() and re.fullmatch(signature, read_bytes(path), re.DOTALL):
-            yield path

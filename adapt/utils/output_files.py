@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath
 
@@ -42,22 +42,15 @@ class OutputSet:
         directory: The directory of the manifest.
         command: The command's name, for error messages.
         paths: Every file under `directory` that this run may write.
-        find_outputs: Identifies the previous run's files by content, if there is no manifest.
         scope: Names the manifest, if `command` has several output sets in `directory`.
     """
 
     def __init__(
-        self,
-        directory: Path,
-        command: str,
-        paths: Iterable[Path],
-        find_outputs: Callable[[], Iterable[Path]],
-        scope: str = "",
+        self, directory: Path, command: str, paths: Iterable[Path], scope: str = ""
     ) -> None:
         self.directory, self.paths = directory, list(paths)
         self.manifest_path = directory / f".adapt-{scope or command}.json"
-        has_manifest = self.manifest_path.exists()
-        self.previous_paths = set(self._read_manifest() if has_manifest else find_outputs())
+        self.previous_paths = set(self._read_manifest() if self.manifest_path.exists() else ())
         check_replaceable(self.paths, command, self.previous_paths)
         parents = {directory, *(path.parent for path in self.paths)}
         check_replaceable((parent for parent in parents if not parent.is_dir()), command, ())

@@ -17,21 +17,15 @@ METHODS = "adapt", "finetune"
 
 def plan_demo_outputs(output_directory: Path, figure_path: Path) -> OutputSet:
     """Check every path that the demo writes, and return its dataset files and figure."""
-    runs = [RunDirectory(output_directory / method) for method in METHODS]
-    for run in runs:
-        run.check_owner("train")
-    paths, written_paths = [figure_path], []
+    for method in METHODS:
+        RunDirectory(output_directory / method).check_owner("train")
+    paths = [figure_path]
     for split, image_count in {"train": NUM_TRAIN_IMAGES, "val": NUM_VAL_IMAGES}.items():
         writer, image_paths = plan_synthetic_dataset(
             output_directory / "scenes", split, image_count
         )
-        stems = [path.stem for path in image_paths]
-        split_paths = [*writer.list_paths(stems), *image_paths]
-        paths += split_paths
-        written_paths += split_paths if writer.find_written_stems() == stems else []
-    if written_paths and runs[-1].results_path.exists():
-        written_paths.append(figure_path)
-    return OutputSet(output_directory, "demo", paths, lambda: written_paths)
+        paths += [*writer.list_paths(path.stem for path in image_paths), *image_paths]
+    return OutputSet(output_directory, "demo", paths)
 
 
 def run_demo(output_directory: Path, overrides: Sequence[str] = ()) -> list[RunDirectory]:

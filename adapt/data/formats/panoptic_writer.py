@@ -10,13 +10,8 @@ import msgspec
 import numpy as np
 
 from adapt.categories import Category
-from adapt.data.formats.coco_schema import CocoFile, load_json
 from adapt.utils.file_io import open_atomic
 from adapt.utils.image_io import IdMap, find_indices, run_length_encode, write_id_map
-from adapt.utils.output_files import has_prefix
-
-# `write_json` mixes compact and spaced separators, so this prefix identifies its output.
-_SIGNATURE = b'{"images":[{"id": '
 
 
 class EncodedAnnotation(NamedTuple):
@@ -38,25 +33,6 @@ class PanopticWriter:
     def list_paths(self, stems: Iterable[str]) -> list[Path]:
         """Return the JSON path, followed by the PNG path of each of `stems`."""
         return [self.path, *map(self.get_png_path, stems)]
-
-    def find_written_stems(self) -> list[str]:
-        """Return the PNG stems in the existing JSON file, if this class wrote it."""
-        if not has_prefix(self.path, _SIGNATURE):
-            return []
-        return [
-            PurePath(a.file_name or "").stem for a in load_json(self.path, CocoFile).annotations
-        ]
-
-    def find_written_paths(self, interrupted_stems: Iterable[str] = ()) -> list[Path]:
-        """Return the files that this class wrote to `path`.
-
-        An interrupted run leaves PNGs without a JSON file. A caller that owns the directory passes
-        the stems that such a run may have written as `interrupted_stems`.
-        """
-        stems = self.find_written_stems()
-        if stems or (interrupted_stems and not self.path.exists()):
-            return self.list_paths([*stems, *interrupted_stems])
-        return []
 
     def remove_stale_json(self) -> None:
         """Delete the existing JSON file, which becomes stale once its PNGs are overwritten."""

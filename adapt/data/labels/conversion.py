@@ -177,7 +177,6 @@ class DatasetConverter:
             self.converted_path.parent,
             "learn",
             writer.list_paths(stems),
-            lambda: writer.find_written_paths(stems),
             scope=f"labels-{self.converted_path.stem}",
         )
 

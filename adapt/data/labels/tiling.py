@@ -66,7 +66,7 @@ def write_tiled_dataset(dataset: PanopticDataset, tile_size: int, path: Path) ->
     ]
     output_paths = [*writer.list_paths(stems), *(image_root / f"{stem}.png" for stem in stems)]
     entries: list[EncodedAnnotation] = []
-    with OutputSet(path.parent, "learn", output_paths, list, scope=path.stem).replace_files():
+    with OutputSet(path.parent, "learn", output_paths, scope=path.stem).replace_files():
         for index in create_progress_bar(range(len(dataset)), "cutting tiles"):
             image, id_map = dataset.read_sample(index)
             columns = (column.tolist() for column in dataset.get_segments(index)[:3])
