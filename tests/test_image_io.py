@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from adapt.data.dataset import load_panoptic_dataset
 from adapt.errors import InputError
-from adapt.utils.image_io import read_image
+from adapt.utils.image_io import read_image, read_image_size
 
 
 @pytest.fixture(scope="module")
@@ -37,12 +37,14 @@ def test_common_formats_and_color_modes_decode_to_rgb(image_paths, tmp_path):
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_exif_orientation_is_applied(image_paths, tmp_path, orientation):
-    exif = Image.Exif()
+@pytest.mark.parametrize("name", ["a.jpg", "a.tif"])
+def test_exif_orientation_is_applied(image_paths, tmp_path, name, orientation):
+    exif, path = Image.Exif(), tmp_path / name
     exif[0x0112] = orientation
-    Image.open(image_paths[0]).crop((0, 0, 64, 40)).save(tmp_path / "a.jpg", exif=exif)
-    expected = ImageOps.exif_transpose(Image.open(tmp_path / "a.jpg"))
-    assert np.array_equal(read_image(tmp_path / "a.jpg"), expected)
+    Image.open(image_paths[0]).crop((0, 0, 64, 40)).save(path, exif=exif)
+    expected = np.asarray(ImageOps.exif_transpose(Image.open(path)))
+    assert np.array_equal(read_image(path), expected)
+    assert read_image_size(path) == expected.shape[:2]
 
 
 def test_image_above_pixel_limit_is_rejected_from_header(tmp_path):
@@ -54,7 +56,8 @@ def test_image_above_pixel_limit_is_rejected_from_header(tmp_path):
 @pytest.mark.parametrize("suffix", [".png", ".tif"])
 def test_12_bit_data_in_16_bit_samples_raises_input_error(tmp_path, suffix):
     path, ramp = tmp_path / f"a{suffix}", np.arange(256, dtype=np.uint16).reshape(16, 16)
-    for samples, maximum in ((ramp << 4, 4080), (np.dstack([ramp << 4] * 3), 4095)):
+    color_maximum = {".png": 4095, ".tif": 4080}[suffix]  # Pillow decodes only the high bytes
+    for samples, maximum in ((ramp << 4, 4080), (np.dstack([ramp << 4] * 3), color_maximum)):
         cv2.imwrite(str(path), samples)
         with pytest.raises(InputError, match=f"a{suffix} .* range 0 to {maximum}"):
             read_image(path)

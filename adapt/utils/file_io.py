@@ -17,9 +17,11 @@ def get_cache_directory() -> Path:
     return (cache_home if cache_home.is_absolute() else Path.home() / ".cache") / "adapt"
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, max_size: int = -1) -> bytes:
+    """Return the content of `path`, or its first `max_size` bytes."""
     try:
-        return path.read_bytes()
+        with path.open("rb") as stream:
+            return stream.read(max_size)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 

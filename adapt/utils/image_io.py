@@ -4,19 +4,19 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 from pi_heif import register_heif_opener
-from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.PngImagePlugin import PngImageFile
-from PIL.TiffImagePlugin import TiffImageFile
 
 from adapt.errors import InputError
+from adapt.utils.bit_depth import check_16_bit_range, convert_to_8_bits
 from adapt.utils.file_io import read_bytes
+from adapt.utils.tiff import is_tiff, read_tiff, read_tiff_header
 
 RGBImage = NDArray[np.uint8]  # [H, W, 3] RGB
 IdMap = NDArray[np.int32]  # [H, W] segment ids; 0 is void
@@ -26,67 +26,73 @@ MAX_PIXELS = 80_000_000
 MAX_TILED_PIXELS = 500_000_000
 STRIP_HEIGHT = 256
 MAX_ID = 256**3 - 1  # of a segment or a category in an RGB PNG
-MIN_16_BIT_MAXIMUM = 2**14  # a lower maximum suggests 8- to 14-bit data in 16-bit samples
 _GRAYSCALE_FACTORS = {"L;2": 85, "L;4": 17}  # Pillow scales 2- and 4-bit samples to 0 to 255
-_NEW_SUBFILE_TYPE = 254  # TIFF tag; bit 0 marks a thumbnail or a pyramid level
-_TRANSPOSE_BY_ORIENTATION = {  # keys are EXIF orientation values
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+# The `cv2.flip` code of each EXIF orientation, which applies after any transposition.
+_FLIP_CODES = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
+_TRANSPOSED_ORIENTATIONS = 5, 6, 7, 8
 register_heif_opener()
 
 
 def read_image(path: Path, max_pixels: int = MAX_PIXELS) -> RGBImage:
     """Return the single-frame image at `path` as [H, W, 3] RGB, or raise `InputError`."""
+    if is_tiff(path):
+        *_, orientation = _read_header(path, max_pixels)
+        return _apply_orientation(read_tiff(path), orientation)
     with _open_image(path, max_pixels) as image:
-        if _has_multiple_frames(image):
+        # The further frames of other formats are previews or depth maps.
+        if image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False):
             raise InputError(f"{path} has several pages or frames; save each as a separate file")
         return convert_to_rgb(image, path)
 
 
 def read_image_size(path: Path) -> tuple[int, int]:
     """Return the height and width after EXIF rotation, without decoding a JPEG."""
-    with _open_image(path) as image:
-        # Pillow has already rotated a TIFF's size.
-        is_transposed = not isinstance(image, TiffImageFile) and _is_transposed(image)
-        return image.size if is_transposed else (image.height, image.width)
+    height, width, orientation = _read_header(path)
+    return (width, height) if orientation in _TRANSPOSED_ORIENTATIONS else (height, width)
 
 
 def is_stored_transposed(path: Path) -> bool:
     """Return whether the EXIF orientation swaps the stored width and height."""
-    with _open_image(path) as image:
-        return _is_transposed(image)
+    return _read_header(path)[2] in _TRANSPOSED_ORIENTATIONS
 
 
-def _is_transposed(image: Image.Image) -> bool:
-    return image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+def _read_header(path: Path, max_pixels: int = MAX_PIXELS) -> tuple[int, int, int]:
+    """Return the stored height and width, and the EXIF orientation."""
+    if is_tiff(path):
+        height, width, orientation = read_tiff_header(path)
+        check_pixel_count(path, height * width, max_pixels)
+        return height, width, orientation
+    with _open_image(path, max_pixels) as image:
+        return image.height, image.width, _get_orientation(image)
+
+
+def _get_orientation(image: Image.Image) -> int:
+    return image.getexif().get(ExifTags.Base.Orientation, 1)
+
+
+def _apply_orientation(pixels: RGBImage, orientation: int) -> RGBImage:
+    if orientation in _TRANSPOSED_ORIENTATIONS:
+        pixels = np.asarray(cv2.transpose(pixels))
+    if orientation in _FLIP_CODES:
+        pixels = np.asarray(cv2.flip(pixels, _FLIP_CODES[orientation]))
+    return pixels
 
 
 def convert_to_rgb(image: Image.Image, source: object = "the image") -> RGBImage:
     """Return `image` as [H, W, 3] 8-bit RGB, with its EXIF orientation applied."""
     raw_modes = str(getattr(image, "tile", ""))  # the stored sample format, which `load` discards
     image.load()  # this already applies the orientation of a TIFF
-    # `ImageOps.exif_transpose` also rewrites the other tags, and fails if any is malformed.
-    if (orientation := image.getexif().get(ExifTags.Base.Orientation)) in _TRANSPOSE_BY_ORIENTATION:
-        image = image.transpose(_TRANSPOSE_BY_ORIENTATION[orientation])
     if image.mode in ("I", "F"):
         raise InputError(f"{source} has 32-bit values of unknown range; save it in 8 or 16 bits")
     if image.mode.startswith("I;16"):  # which `convert` would clip to white
         samples = np.asarray(image) << (4 if "I;12" in raw_modes else 0)
-        high_bytes, low_bytes = np.divmod(samples, 256)
-        # A dark image that was scaled up from 8 bits repeats its high byte in its low byte.
-        if (high_bytes != low_bytes).any():
-            _check_16_bit_range(int(samples.max()), source)
-        return np.asarray(Image.fromarray(high_bytes.astype(np.uint8)).convert("RGB"))
-    pixels = _copy_rgb_pixels(image)
-    if re.search(r";16[BLN]", raw_modes):  # Pillow decodes only the high bytes of 16-bit color
-        _check_16_bit_range(256 * int(pixels.max()) + 255, source)
-    return pixels
+        pixels = np.dstack([convert_to_8_bits(samples, source)] * 3)
+    else:
+        pixels = _copy_rgb_pixels(image)
+        if re.search(r";16[BLN]", raw_modes):  # Pillow decodes only the high bytes of 16-bit color
+            check_16_bit_range(256 * int(pixels.max()) + 255, source)
+    # `ImageOps.exif_transpose` also rewrites the other tags, and fails if any is malformed.
+    return _apply_orientation(pixels, _get_orientation(image))
 
 
 def _copy_rgb_pixels(image: Image.Image) -> RGBImage:
@@ -97,26 +103,6 @@ def _copy_rgb_pixels(image: Image.Image) -> RGBImage:
         strip = pixels[top : top + STRIP_HEIGHT]
         strip[:] = np.asarray(image.crop((0, top, image.width, top + len(strip))).convert("RGB"))
     return pixels
-
-
-def _check_16_bit_range(maximum: int, source: object) -> None:
-    """Reject a low `maximum`: per-image normalization would vary the gain within a data set."""
-    if maximum < MIN_16_BIT_MAXIMUM:
-        raise InputError(
-            f"{source} has 16-bit samples in the range 0 to {maximum}, so its bit depth is "
-            "ambiguous; scale it to the range 0 to 65535, or save it in 8 bits"
-        )
-
-
-def _has_multiple_frames(image: Image.Image) -> bool:
-    """Return whether `image` has multiple frames, excluding thumbnails and depth maps."""
-    if not isinstance(image, TiffImageFile):
-        return image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False)
-    for page in islice(ImageSequence.Iterator(image), 1, None):
-        if not page.getexif().get(_NEW_SUBFILE_TYPE, 0) & 1:
-            return True
-    image.seek(0)
-    return False
 
 
 def read_id_map(path: Path) -> IdMap:
@@ -188,6 +174,15 @@ def find_indices(values: NDArray[np.integer], keys: NDArray[np.integer]) -> NDAr
     return np.where(np.append(keys, -1)[indices] == values, indices, len(keys))
 
 
+def check_pixel_count(path: Path, pixel_count: int, max_pixels: int) -> None:
+    if pixel_count > max_pixels:
+        raise _build_size_error(path, max_pixels)
+
+
+def _build_size_error(path: Path, max_pixels: int) -> InputError:
+    return InputError(f"{path} exceeds the limit of {max_pixels // 10**6} megapixels")
+
+
 @contextmanager
 def _open_image(path: Path, max_pixels: int = MAX_PIXELS) -> Iterator[Image.Image]:
     """Yield the lazily decoded image at `path`, after checking its size against `max_pixels`."""
@@ -196,11 +191,10 @@ def _open_image(path: Path, max_pixels: int = MAX_PIXELS) -> Iterator[Image.Imag
         if max_pixels > MAX_PIXELS:
             Image.MAX_IMAGE_PIXELS = max_pixels
         image = Image.open(io.BytesIO(read_bytes(path)))
-        if image.width * image.height > max_pixels:
-            raise Image.DecompressionBombError
+        check_pixel_count(path, image.width * image.height, max_pixels)
         yield image
     except Image.DecompressionBombError:
-        raise InputError(f"{path} exceeds the limit of {max_pixels // 10**6} megapixels") from None
+        raise _build_size_error(path, max_pixels) from None
     except UnidentifiedImageError:
         raise InputError(f"{path} is not an image in a supported format") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:

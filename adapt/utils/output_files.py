@@ -26,10 +26,7 @@ def check_replaceable(paths: Iterable[Path], command: str, written_paths: Contai
 
 def has_prefix(path: Path, prefix: bytes) -> bool:
     """Return whether `path` is a file whose content starts with `prefix`."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as stream:
-        return stream.read(len(prefix)) == prefix
+    return path.is_file() and read_bytes(path, len(prefix)) == prefix
 
 
 class OutputSet:
