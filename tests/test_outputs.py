@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import json
+import os
 import re
 import shutil
 
@@ -181,3 +182,10 @@ def test_semantic_png_ids_match_json_category_ids(run_cli, image_path, tmp_path)
 
     expected = predict_class_names(CHECKPOINT, tmp_path / "small")
     assert predict_class_names(tmp_path / "large.pth", tmp_path / "large") == expected
+
+
+def test_manifest_records_a_name_that_is_not_utf_8(tmp_path):
+    path = tmp_path / os.fsdecode(b"caf\xe9.png")
+    with OutputSet(tmp_path, "predict", [path]).replace_files():
+        path.write_text("output")
+    assert OutputSet(tmp_path, "predict", [path]).previous_paths == {path}

@@ -1,6 +1,7 @@
 """Overwrite protection: a command replaces only the files that its previous run wrote."""
 
 import hashlib
+import json
 import os
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
@@ -70,8 +71,9 @@ class OutputSet:
     def _read_manifest(self) -> Iterator[Path]:
         """Yield the recorded files that have not been modified since."""
         try:
-            manifest = msgspec.json.decode(read_bytes(self.manifest_path), type=Manifest)
-        except msgspec.DecodeError as error:
+            # msgspec's parser rejects the lone surrogates of a name that is not valid UTF-8.
+            manifest = msgspec.convert(json.loads(read_bytes(self.manifest_path)), Manifest)
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise InputError(f"{self.manifest_path} is corrupt ({error}); delete it") from None
         for name, digest in manifest.items():
             path = self.directory / name
