@@ -1,4 +1,5 @@
 import os
+import shutil
 from itertools import chain
 from pathlib import Path
 
@@ -34,6 +35,14 @@ def reference_data_directory():
         fail_or_skip = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         fail_or_skip(f"no reference data at {directory}; set ADAPT_SHARED")
     return directory
+
+
+@pytest.fixture(scope="session")
+def browser_path():
+    if not (path := shutil.which("chromium") or shutil.which("google-chrome")):
+        fail_or_skip = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        fail_or_skip("Chromium is not installed")
+    return path
 
 
 @pytest.fixture(scope="session", autouse=True)

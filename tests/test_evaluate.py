@@ -1,7 +1,6 @@
 """`adapt evaluate`: its scores, its confusion matrix and its page."""
 
 import json
-import os
 import shutil
 
 import numpy as np
@@ -74,10 +73,7 @@ def test_other_file_is_not_replaced(evaluate_args, run_cli, tmp_path):
         run_cli(*evaluate_args)
 
 
-def test_page_renders_in_browser(evaluate_args, synthetic_dataset, run_cli, tmp_path):
-    if not (browser_path := shutil.which("chromium") or shutil.which("google-chrome")):
-        fail_or_skip = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        fail_or_skip("Chromium is not installed")
+def test_page_renders_in_browser(browser_path, evaluate_args, synthetic_dataset, run_cli, tmp_path):
     root = shutil.copytree(synthetic_dataset[1].parent.parent, tmp_path / "<b>data")
     for _ in range(2):  # a second run replaces the page
         stdout = run_cli(*evaluate_args, "--data", root / "annotations" / "panoptic_val.json")

@@ -4,7 +4,6 @@ import base64
 import copy
 import csv
 import json
-import os
 import shutil
 
 import pytest
@@ -142,11 +141,7 @@ def test_invalid_results_file_is_rejected(run_cli, tmp_path, text):
         run_cli("report", tmp_path, "--out", tmp_path)
 
 
-def test_html_report_renders_offline_in_browser(make_run, run_cli, tmp_path):
-    if not (browser_path := shutil.which("chromium") or shutil.which("google-chrome")):
-        fail_or_skip = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        fail_or_skip("Chromium is not installed")
-
+def test_html_report_renders_offline_in_browser(browser_path, make_run, run_cli, tmp_path):
     def rename_first_class(step):
         step["per_class"][0]["name"] = UNSAFE_NAME
 
