@@ -105,7 +105,7 @@ def test_unreadable_images_are_skipped_and_reported(
         (tmp_path / name).touch()
     command = "predict", trained_run.get_final_checkpoint_path(0), "--out", tmp_path / "output"
     for _ in range(2):  # in the second run, the input directory contains the first run's outputs
-        with pytest.raises(SystemExit, match="2 of 5 images could not be read"):
+        with pytest.raises(SystemExit, match="2 of 5 files could not be read"):
             run_cli(*command, tmp_path)
     predictions = load_panoptic_dataset(tmp_path / "output" / "panoptic.json")
     assert predictions.png_names.tolist() == ["a.png", "a-2.png", "z.png"]

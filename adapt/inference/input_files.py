@@ -2,16 +2,18 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from adapt.data.formats.panoptic_writer import deduplicate_stems
-from adapt.data.image_search import list_image_files
+from adapt.data.image_search import IMAGE_SUFFIXES, get_absolute_path, list_file_names
 from adapt.errors import InputError
-from adapt.inference.video import count_frames, is_video, read_frames
+from adapt.inference.video import VIDEO_SUFFIXES, FrameInfo, VideoFile, is_video
 from adapt.utils.image_io import RGBImage, read_image
 from adapt.utils.threads import map_in_threads
 
@@ -22,52 +24,93 @@ OUTPUT_SUBDIRECTORIES = ("panoptic", "overlays", "semantic")
 class InputImage(NamedTuple):
     """An image file, or one frame of a video file."""
 
-    path: Path
     name: str  # its `file_name` in the output
     stem: str  # of its output files
     overlay_name: str  # an image file, or the video that all frames share
+    frame_info: FrameInfo | None = None
 
 
-def list_inputs(sources: Sequence[Path], output_directory: Path) -> list[InputImage]:
-    """Return the images in the files and directories `sources`, and the frames of video files."""
-    paths = _list_input_files(sources, output_directory)
-    common_directory = os.path.commonpath([path.absolute().parent for path in paths])
-    items = []
-    for path, stem in zip(paths, deduplicate_stems(paths), strict=True):
-        name = path.absolute().relative_to(common_directory).as_posix()
-        if is_video(path):
-            items += [
-                InputImage(path, f"{name}#{index}", f"{stem}_{index:06d}", f"{stem}.mp4")
-                for index in range(count_frames(path))
-            ]
-        else:
-            items.append(InputImage(path, name, stem, f"{stem}.jpg"))
-    stems = deduplicate_stems(f"{item.stem}.png" for item in items)  # a frame may collide
-    return [item._replace(stem=stem) for item, stem in zip(items, stems, strict=True)]
+class InputFile(NamedTuple):
+    path: Path
+    name: str
+    stems: list[str]  # one for an image, and one for each frame that a video may have
+    overlay_name: str
+    video: VideoFile | None
 
 
-def read_inputs(
-    items: Sequence[InputImage], max_pixels: int, num_threads: int
-) -> Iterator[RGBImage | None]:
-    """Yield the pixels [H, W, 3] of each of `items`, or None after logging why it is unreadable."""
-    for are_frames, paths in groupby((item.path for item in items), is_video):
-        if are_frames:
-            for path, _ in groupby(paths):
-                yield from read_frames(path)
-        else:
-            yield from map_in_threads(partial(_try_read_image, max_pixels), paths, num_threads)
+class InputReader:
+    """Reads the images and videos in the files and directories `sources`.
 
+    Attributes:
+        files: The files that may have readable pixels.
+        file_count: The number of all files.
+        failed_paths: The files that were unreadable so far, wholly or in part. Each is logged.
+    """
 
-def _try_read_image(max_pixels: int, path: Path) -> RGBImage | None:
-    try:
-        return read_image(path, max_pixels)
-    except InputError as error:
-        logger.warning("Skipped: %s", error)
+    def __init__(self, sources: Sequence[Path], output_directory: Path) -> None:
+        paths = _list_input_files(sources, output_directory)
+        self.file_count, self.failed_paths = len(paths), list[Path]()
+        common_directory = os.path.commonpath([get_absolute_path(path).parent for path in paths])
+        names = {path: _escape_name(os.path.relpath(path, common_directory)) for path in paths}
+        file_stems: dict[Path, str] = {}
+        for are_videos in (False, True):  # a Live Photo's image and video can share their stem
+            group = [path for path in paths if is_video(path) == are_videos]
+            file_stems |= zip(group, deduplicate_stems(map(names.__getitem__, group)), strict=True)
+        files = [self._plan_file(path, names[path], file_stems[path]) for path in paths]
+        # A frame's stem may collide with an image's.
+        stems = iter(deduplicate_stems(f"{s}.png" for file in files if file for s in file.stems))
+        self.files = [f._replace(stems=list(islice(stems, len(f.stems)))) for f in files if f]
+
+    def read_images(
+        self, max_pixels: int, num_threads: int
+    ) -> Iterator[tuple[InputImage, RGBImage]]:
+        """Yield each readable image and frame, with its pixels [H, W, 3]."""
+        for video, files in groupby(self.files, lambda file: file.video):
+            if video:
+                yield from self._read_frames(next(files), video, max_pixels)
+            else:
+                read_file = partial(self._read_image, max_pixels=max_pixels)
+                yield from filter(None, map_in_threads(read_file, files, num_threads))
+
+    def _plan_file(self, path: Path, name: str, stem: str) -> InputFile | None:
+        if not is_video(path):
+            return InputFile(path, name, [stem], f"{stem}.jpg", None)
+        with self._skip_on_error(path):
+            video = VideoFile(path)
+            stems = [f"{stem}_{number:06d}" for number in range(video.packet_count)]
+            return InputFile(path, name, stems, f"{stem}.mp4", video)
         return None
+
+    def _read_image(self, file: InputFile, max_pixels: int) -> tuple[InputImage, RGBImage] | None:
+        with self._skip_on_error(file.path):
+            pixels = read_image(file.path, max_pixels)
+            return InputImage(file.name, file.stems[0], file.overlay_name), pixels
+        return None
+
+    def _read_frames(
+        self, file: InputFile, video: VideoFile, max_pixels: int
+    ) -> Iterator[tuple[InputImage, RGBImage]]:
+        with self._skip_on_error(file.path):
+            for info, pixels in video.read_frames(max_pixels):
+                name, stem = f"{file.name}#{info.number}", file.stems[info.number]
+                yield InputImage(name, stem, file.overlay_name, info), pixels
+
+    @contextmanager
+    def _skip_on_error(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            logger.warning("%s", error)
+            self.failed_paths.append(path)
+
+
+def _escape_name(name: str) -> str:
+    """Percent-encode the bytes of `name` that are not valid text, which JSON cannot hold."""
+    return re.sub("[\udc80-\udcff]", lambda match: f"%{os.fsencode(match[0])[0]:02X}", name)
 
 
 def _list_input_files(sources: Sequence[Path], output_directory: Path) -> list[Path]:
-    """Return the deduplicated image paths in `sources`, excluding a previous run's outputs."""
+    """Return the deduplicated file paths in `sources`, excluding a previous run's outputs."""
     excluded_directories = {(output_directory / name).resolve() for name in OUTPUT_SUBDIRECTORIES}
     unique_paths: dict[Path, Path] = {}
     for source in sources:
@@ -76,10 +119,13 @@ def _list_input_files(sources: Sequence[Path], output_directory: Path) -> list[P
                 f"{source} is in an output subdirectory of {output_directory}; "
                 "set a different --out"
             )
-        image_paths = list_image_files(source) if source.is_dir() else [source]
+        paths = [source]
+        if source.is_dir():
+            names = list_file_names(source, suffixes=IMAGE_SUFFIXES | VIDEO_SUFFIXES)
+            paths = [source / name for name in names]
         unique_paths |= {
-            p.resolve(): p for p in image_paths if p.parent.resolve() not in excluded_directories
+            p.resolve(): p for p in paths if p.parent.resolve() not in excluded_directories
         }
     if not unique_paths:
-        raise InputError(f"no images in {', '.join(map(str, sources))}")
+        raise InputError(f"no images or videos in {', '.join(map(str, sources))}")
     return list(unique_paths.values())

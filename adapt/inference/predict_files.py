@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain, count
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -13,10 +14,10 @@ from PIL import Image
 from adapt.categories import Category
 from adapt.data.formats.panoptic_writer import EncodedAnnotation, PanopticWriter
 from adapt.errors import InputError
-from adapt.inference.input_files import InputImage, list_inputs, read_inputs
+from adapt.inference.input_files import InputImage, InputReader
 from adapt.inference.outputs import Segmentation
+from adapt.inference.overlay_files import OverlayWriter
 from adapt.inference.predictor import Predictor
-from adapt.inference.video import OverlayVideoWriter, is_video
 from adapt.utils.env import describe_device, get_num_workers
 from adapt.utils.file_io import write_json
 from adapt.utils.image_io import MAX_ID, RGBImage, write_id_map
@@ -27,21 +28,26 @@ from adapt.utils.threads import map_in_threads
 logger = logging.getLogger(__name__)
 
 
+class PredictionSummary(NamedTuple):
+    image_count: int  # of the segmented images and frames
+    failures: list[str]  # counts of the inputs and overlays that failed; the log names them
+
+
 def predict_files(
     predictor: Predictor, sources: Sequence[Path], output_directory: Path
-) -> tuple[int, int]:
-    """Segment the images in `sources`, and return the counts of segmented and unreadable ones."""
-    items = list_inputs(sources, output_directory)
+) -> PredictionSummary:
+    """Segment the images and videos in `sources`. A file that fails does not stop the others."""
+    reader = InputReader(sources, output_directory)
+    stems = [stem for file in reader.files for stem in file.stems]
     pending_items: deque[InputImage] = deque()
     # Threads hold several images at once, which tiled images are too large for.
     num_threads = 0 if predictor.tile_size else get_num_workers(predictor.cfg)
 
     def iter_readable_images() -> Iterator[RGBImage]:
-        images = read_inputs(items, predictor.max_pixels, num_threads)
-        for item, image in zip(create_progress_bar(items, "predicting"), images, strict=True):
-            if image is not None:
-                pending_items.append(item)
-                yield image
+        pairs = reader.read_images(predictor.max_pixels, num_threads)
+        for item, image in create_progress_bar(pairs, "predicting", total=len(stems)):
+            pending_items.append(item)
+            yield image
 
     test_cfg = predictor.cfg.MODEL.MASK_FORMER.TEST
     output_ids = _assign_output_ids(predictor.classes, test_cfg.SEMANTIC_ON)
@@ -49,7 +55,8 @@ def predict_files(
     writer = PanopticWriter(
         output_directory / "panoptic.json", sorted(categories, key=lambda c: c["id"])
     )
-    stems, overlay_names = [i.stem for i in items], dict.fromkeys(i.overlay_name for i in items)
+    overlay_writer = OverlayWriter(output_directory / "overlays")
+    overlay_names = [file.overlay_name for file in reader.files]
     output_paths = _list_output_paths(
         writer, stems, overlay_names, test_cfg.SEMANTIC_ON, test_cfg.INSTANCE_ON
     )
@@ -62,15 +69,13 @@ def predict_files(
 
     def write_result(
         pair: tuple[Segmentation, InputImage],
-    ) -> tuple[Segmentation, InputImage, EncodedAnnotation, Image.Image]:
+    ) -> tuple[Segmentation, InputImage, EncodedAnnotation, Image.Image | None]:
         result, item = pair
-        stem, overlay = item.stem, result.draw()
+        stem, overlay = item.stem, overlay_writer.draw_result(item, result)
         segments = [
             {"id": s.id, "category_id": output_ids[s.category_id], "score": s.score}
             for s in result.segments
         ]
-        if not is_video(item.path):
-            overlay.save(output_directory / "overlays" / item.overlay_name, quality=90)
         if result.semantic is not None:
             semantic = result.semantic
             for category_id, output_id in output_ids.items():
@@ -82,15 +87,13 @@ def predict_files(
     named_results = ((result, pending_items.popleft()) for result in chain([first_result], results))
     entries: list[EncodedAnnotation] = []
     instances = []
-    with outputs.replace_files(), closing(OverlayVideoWriter()) as video_writer:
-        (output_directory / "overlays").mkdir(exist_ok=True)
+    with outputs.replace_files(), closing(overlay_writer):
         for result, item, entry, overlay in map_in_threads(
             write_result, named_results, num_threads
         ):
             entries.append(entry)
-            if is_video(item.path):  # here, because the threads finish frames out of order
-                video_path = output_directory / "overlays" / item.overlay_name
-                video_writer.write_frame(video_path, item.path, np.asarray(overlay))
+            if overlay is not None:  # here, because the threads finish frames out of order
+                overlay_writer.write_frame(item, overlay)
             instances += [
                 vars(instance)
                 | {"category_id": output_ids[instance.category_id], "image_id": item.stem}
@@ -99,7 +102,12 @@ def predict_files(
         writer.write_json(entries)
         if test_cfg.INSTANCE_ON:
             write_json(output_directory / "instances.json", instances)
-    return len(entries), len(items) - len(entries)
+    failures = []
+    if failed_count := len(reader.failed_paths):
+        failures.append(f"{failed_count} of {reader.file_count} files could not be read in full")
+    if failed_count := len(overlay_writer.failed_names):
+        failures.append(f"{failed_count} of {len(overlay_names)} overlays could not be written")
+    return PredictionSummary(len(entries), failures)
 
 
 def _assign_output_ids(classes: Sequence[Category], has_semantic: bool) -> dict[int, int]:

@@ -29,7 +29,7 @@ MAX_ID = 256**3 - 1  # of a segment or a category in an RGB PNG
 _GRAYSCALE_FACTORS = {"L;2": 85, "L;4": 17}  # Pillow scales 2- and 4-bit samples to 0 to 255
 # The `cv2.flip` code of each EXIF orientation, which applies after any transposition.
 _FLIP_CODES = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
-_TRANSPOSED_ORIENTATIONS = 5, 6, 7, 8
+TRANSPOSED_ORIENTATIONS = 5, 6, 7, 8
 register_heif_opener()
 
 
@@ -37,7 +37,7 @@ def read_image(path: Path, max_pixels: int = MAX_PIXELS) -> RGBImage:
     """Return the single-frame image at `path` as [H, W, 3] RGB, or raise `InputError`."""
     if is_tiff(path):
         *_, orientation = _read_header(path, max_pixels)
-        return _apply_orientation(read_tiff(path), orientation)
+        return apply_orientation(read_tiff(path), orientation)
     with _open_image(path, max_pixels) as image:
         # The further frames of other formats are previews or depth maps.
         if image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False):
@@ -48,12 +48,12 @@ def read_image(path: Path, max_pixels: int = MAX_PIXELS) -> RGBImage:
 def read_image_size(path: Path) -> tuple[int, int]:
     """Return the height and width after EXIF rotation, without decoding a JPEG."""
     height, width, orientation = _read_header(path)
-    return (width, height) if orientation in _TRANSPOSED_ORIENTATIONS else (height, width)
+    return (width, height) if orientation in TRANSPOSED_ORIENTATIONS else (height, width)
 
 
 def is_stored_transposed(path: Path) -> bool:
     """Return whether the EXIF orientation swaps the stored width and height."""
-    return _read_header(path)[2] in _TRANSPOSED_ORIENTATIONS
+    return _read_header(path)[2] in TRANSPOSED_ORIENTATIONS
 
 
 def _read_header(path: Path, max_pixels: int = MAX_PIXELS) -> tuple[int, int, int]:
@@ -70,8 +70,8 @@ def _get_orientation(image: Image.Image) -> int:
     return image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
-def _apply_orientation(pixels: RGBImage, orientation: int) -> RGBImage:
-    if orientation in _TRANSPOSED_ORIENTATIONS:
+def apply_orientation(pixels: RGBImage, orientation: int) -> RGBImage:
+    if orientation in TRANSPOSED_ORIENTATIONS:
         pixels = np.asarray(cv2.transpose(pixels))
     if orientation in _FLIP_CODES:
         pixels = np.asarray(cv2.flip(pixels, _FLIP_CODES[orientation]))
@@ -92,7 +92,7 @@ def convert_to_rgb(image: Image.Image, source: object = "the image") -> RGBImage
         if re.search(r";16[BLN]", raw_modes):  # Pillow decodes only the high bytes of 16-bit color
             check_16_bit_range(256 * int(pixels.max()) + 255, source)
     # `ImageOps.exif_transpose` also rewrites the other tags, and fails if any is malformed.
-    return _apply_orientation(pixels, _get_orientation(image))
+    return apply_orientation(pixels, _get_orientation(image))
 
 
 def _copy_rgb_pixels(image: Image.Image) -> RGBImage:

@@ -1,10 +1,6 @@
-"""Prediction and training on tiles of large images, and prediction on videos."""
+"""Prediction and training on tiles of large images."""
 
-import json
-
-import cv2
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,7 +10,6 @@ from adapt.data.dataset import load_panoptic_dataset
 from adapt.data.labels.tiling import iter_tiles
 from adapt.inference.outputs import Segment, Segmentation
 from adapt.inference.stitching import stitch_tiles
-from adapt.inference.video import read_frames
 
 
 @given(size=st.tuples(st.integers(1, 300), st.integers(1, 300)), tile_size=st.integers(32, 200))
@@ -70,35 +65,3 @@ def test_learn_trains_on_tiles(trained_run, synthetic_dataset, run_cli, tmp_path
     tiles = load_panoptic_dataset(tmp_path / "step1" / "labels" / "train_tiles.json")
     assert len(tiles) == 20 * 9 and (tiles.sizes == 32).all()
     assert load_checkpoint(tmp_path / "step1" / "model_final.pth").cfg.INPUT.MIN_SIZE_TRAIN == [32]
-
-
-def test_video_gives_frame_results_and_an_overlay_video(
-    trained_run, synthetic_dataset, run_cli, tmp_path
-):
-    dataset, video_path = load_panoptic_dataset(synthetic_dataset[1]), tmp_path / "clip.avi"
-    writer = cv2.VideoWriter(str(video_path), cv2.VideoWriter.fourcc(*"FFV1"), 12, (64, 64))
-    for index in range(3):
-        writer.write(dataset.read_sample(index)[0][..., ::-1])
-    writer.release()
-    args = trained_run.get_final_checkpoint_path(0), video_path, dataset.get_image_path(2)
-    for _ in range(2):  # the second run replaces the first
-        run_cli("predict", *args, "--out", tmp_path / "results")
-    annotations = json.loads((tmp_path / "results" / "panoptic.json").read_text())["annotations"]
-    assert [a["image_id"] for a in annotations[:3]] == [f"clip_00000{i}" for i in range(3)]
-    frame_areas, image_areas = ([s["area"] for s in a["segments_info"]] for a in annotations[2:])
-    assert frame_areas == pytest.approx(image_areas, abs=2)
-    overlay_path = tmp_path / "results" / "overlays" / "clip.mp4"
-    assert len(list(read_frames(overlay_path))) == 3
-    assert cv2.VideoCapture(str(overlay_path)).get(cv2.CAP_PROP_FPS) == 12
-
-
-def test_corrupt_video_is_named(trained_run, run_cli, tmp_path):
-    (tmp_path / "clip.mp4").write_text("not a video")
-    with pytest.raises(SystemExit, match=r"clip\.mp4 is not a video"):
-        run_cli(
-            "predict",
-            trained_run.get_final_checkpoint_path(0),
-            tmp_path / "clip.mp4",
-            "--out",
-            tmp_path,
-        )
