@@ -83,11 +83,11 @@ def run_predict_command(args: Namespace) -> None:
     from adapt.inference.predictor import Predictor
 
     predictor = Predictor(args.checkpoint, dict(args.set), args.tile)
-    num_segmented, num_failed = predict_files(predictor, args.images, args.out)
+    num_segmented, failures = predict_files(predictor, args.images, args.out)
     json_path = args.out / "panoptic.json"
     print(f"Segmented {num_segmented} image{'s' * (num_segmented != 1)} into {json_path}")
-    if num_failed:
-        raise InputError(f"{num_failed} of {num_segmented + num_failed} images could not be read")
+    if failures:
+        raise InputError("; ".join(failures))
 
 
 def run_learn_command(args: Namespace) -> None:
