@@ -1,11 +1,12 @@
 """Tests of `map_in_threads`, and of the commands that use it."""
 
+import os
 import threading
 
 import pytest
 
 from adapt.run_directory import RunDirectory
-from adapt.utils.threads import map_in_threads
+from adapt.utils.threads import get_cpu_count, map_in_threads
 
 
 @pytest.mark.parametrize("num_threads", [0, 1, 3])
@@ -14,6 +15,15 @@ def test_results_are_ordered_and_prefetch_is_bounded(num_threads):
     results = map_in_threads(str, items, num_threads)
     assert [next(results) for _ in range(10)] == [str(index) for index in range(10)]
     assert next(items) == 9 + max(1, 2 * num_threads)
+
+
+def test_cpu_count_follows_the_affinity_mask():
+    cpus = os.sched_getaffinity(0)
+    try:
+        os.sched_setaffinity(0, [min(cpus)])
+        assert get_cpu_count() == 1
+    finally:
+        os.sched_setaffinity(0, cpus)
 
 
 def test_calls_run_concurrently():

@@ -10,6 +10,7 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 
 from adapt.errors import InputError
+from adapt.utils.threads import get_cpu_count
 
 
 def resolve_device(name: str) -> torch.device:
@@ -54,6 +55,4 @@ def get_num_workers(cfg: CfgNode) -> int:
     """Return DATALOADER.NUM_WORKERS, limited on a CPU to the cores that the model does not use."""
     if resolve_device(cfg.MODEL.DEVICE).type == "cuda":
         return int(cfg.DATALOADER.NUM_WORKERS)
-    return int(
-        min(cfg.DATALOADER.NUM_WORKERS, max(0, (os.cpu_count() or 1) - torch.get_num_threads()))
-    )
+    return int(min(cfg.DATALOADER.NUM_WORKERS, max(0, get_cpu_count() - torch.get_num_threads())))

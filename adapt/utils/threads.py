@@ -1,8 +1,14 @@
 """Thread-based pipelining of stages such as decoding, inference and file writing."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+
+
+def get_cpu_count() -> int:
+    """Return the number of CPUs in this process's affinity mask, which SLURM restricts."""
+    return os.process_cpu_count() or 1
 
 
 def map_in_threads[Item, Result](
