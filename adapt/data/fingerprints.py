@@ -1,7 +1,6 @@
 """Digests of a data set's labels and files, used to detect stale checkpoints and results."""
 
 import hashlib
-import os
 import zlib
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +17,7 @@ from adapt.data.labels.report import LabelReport
 from adapt.data.labels.validation import validate_files
 from adapt.errors import InputError
 from adapt.utils.file_io import read_bytes, write_json
+from adapt.utils.threads import get_cpu_count
 
 # These keys are stored in checkpoints and results.
 LABELS_KEY, CONTENTS_KEY = "labels or images", "file contents"
@@ -43,7 +43,7 @@ class Fingerprint:
             [n.lower().endswith(_FIXED_SIZE_SUFFIXES) for n in self.dataset.image_names.tolist()],
             bool,
         )
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(get_cpu_count()) as pool:
             rows = np.flatnonzero(self.has_checksum).tolist()
             self.checksums[rows] = list(pool.map(self._compute_checksum, rows))
 

@@ -1,6 +1,5 @@
 """Evaluate a COCO panoptic prediction file against a ground-truth file."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path, PurePath
@@ -12,6 +11,7 @@ from adapt.data.labels.file_names import Unresolved, resolve_file_names
 from adapt.errors import InputError
 from adapt.evaluation.pq import PQStat, compute_image_pq
 from adapt.utils.progress import create_progress_bar
+from adapt.utils.threads import get_cpu_count
 
 
 def evaluate_panoptic_files(ground_truth_path: Path, prediction_path: Path) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def evaluate_panoptic_files(ground_truth_path: Path, prediction_path: Path) -> d
         true_ids = ground_truth.read_id_map(index)
         return compute_image_pq(ground_truth, index, true_ids, predicted_ids, segments, source)
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(get_cpu_count()) as pool:
         image_stats = pool.map(
             evaluate_image, range(len(ground_truth)), _match_images(ground_truth, predictions)
         )

@@ -17,6 +17,7 @@ from adapt.errors import InputError
 from adapt.utils.file_io import get_cache_directory, open_atomic
 from adapt.utils.image_io import read_class_map, run_length_encode
 from adapt.utils.progress import create_progress_bar
+from adapt.utils.threads import get_cpu_count
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ def _read_cache(path: Path, file_states: NDArray[np.int64]) -> ClassMapIndex | N
 
 
 def _build_index(directory: Path, names: Sequence[str]) -> ClassMapIndex:
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(get_cpu_count()) as pool:
         results = pool.map(_compute_histogram, (directory / name for name in names))
         progress_bar = create_progress_bar(results, f"indexing {directory.name}", total=len(names))
         sizes, histograms = zip(*progress_bar, strict=True)

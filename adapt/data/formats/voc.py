@@ -1,7 +1,6 @@
 """PASCAL VOC 2012 as a panoptic or semantic data set, read from its original directory layout."""
 
 import logging
-import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
@@ -17,6 +16,7 @@ from adapt.data.segments import SegmentTable
 from adapt.errors import InputError
 from adapt.utils.file_io import read_bytes
 from adapt.utils.image_io import IdMap, read_label_image, run_length_encode
+from adapt.utils.threads import get_cpu_count
 
 logger = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ def _read_image_list(root: Path, split: str) -> list[str]:
 def _build_dataset(root: Path, split: str, png_names: tuple[str, ...]) -> VOCDataset:
     if sbd_count := sum(name.startswith(SBD_DIRECTORY) for name in png_names):
         logger.info("Adding %d training images from %s", sbd_count, root / SBD_DIRECTORY)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(get_cpu_count()) as pool:
         sizes, tables = zip(*pool.map(_read_segments, (root / n for n in png_names)), strict=True)
     ids, categories, areas = np.concatenate(tables, axis=1)
     stems = [Path(name).stem for name in png_names]

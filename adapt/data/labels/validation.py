@@ -1,6 +1,5 @@
 """The validation stage that `learn`, `train` and `check` share."""
 
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,6 +12,7 @@ from adapt.data.dataset import PanopticDataset
 from adapt.data.labels.report import LabelReport
 from adapt.errors import InputError
 from adapt.utils.progress import create_progress_bar
+from adapt.utils.threads import get_cpu_count
 
 CHUNK_SIZE = 1024  # the maximum number of results buffered in memory
 # Decoding every PNG would delay a COCO-sized run by minutes. A sample detects an export in the
@@ -81,7 +81,7 @@ def _inspect_samples(
 ) -> Iterator[tuple[int, list[tuple[str, str]] | InputError]]:
     inspect_sample = partial(_inspect_sample, dataset, decode_images)
     progress_bar = create_progress_bar(None, f"checking {dataset.path.name}", total=len(indices))
-    with ThreadPoolExecutor(os.cpu_count()) as pool, progress_bar:
+    with ThreadPoolExecutor(get_cpu_count()) as pool, progress_bar:
         for start in range(0, len(indices), CHUNK_SIZE):
             chunk = indices[start : start + CHUNK_SIZE]
             yield from zip(chunk, list(pool.map(inspect_sample, chunk)), strict=True)
