@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+import re
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from adapt.errors import InputError
+from adapt.utils.file_io import compute_file_digest
 
 _LOAD_ERRORS = (
     pickle.UnpicklingError,
@@ -76,18 +78,38 @@ def compute_weights_digest(weights: Mapping[str, Tensor]) -> str:
 def resolve_model_file(source: str, name: str, prefer_cache: bool = False) -> Path:
     """Return the file `name` of the model in the directory or hub repository `source`.
 
-    With `prefer_cache`, a cached file is returned without a request for a newer revision.
+    With `prefer_cache`, a cached file is returned without a request for a newer revision, and the
+    caller must verify it. Otherwise a cached file that is damaged is downloaded again.
     """
     if Path(source).is_dir():
         return Path(source) / name
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache  # slow to import
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # slow to import
+    from huggingface_hub.utils import httpx
 
     if prefer_cache and isinstance(cached_path := try_to_load_from_cache(source, name), str):
         return Path(cached_path)
     try:
-        return Path(hf_hub_download(source, name))
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"{source} is not a file or a directory, and the Hugging Face hub did not supply its "
-            f"{name}: {str(error).splitlines()[0]}"
-        ) from None
+        for force_download in (False, True):
+            path = Path(hf_hub_download(source, name, force_download=force_download))
+            if _is_intact_blob(path.resolve()):
+                return path
+        cause = f"the checksum of {path} is wrong after a new download"
+    except errors.GatedRepoError:
+        cause = "the repository is gated; request access on its page, then run `hf auth login`"
+    except errors.RepositoryNotFoundError:
+        cause = "no such repository; check the name, or run `hf auth login` if it is private"
+    except errors.RemoteEntryNotFoundError:
+        cause = "the repository has no such file"
+    except httpx.RequestError as error:
+        cause = f"the download failed ({error}); run the command again"
+    except (OSError, ValueError, RuntimeError) as error:  # hf_xet raises RuntimeError
+        cause = str(error).partition("\n")[0]
+    raise InputError(
+        f"{source} is not a file or a directory, and the Hugging Face hub did not supply its "
+        f"{name}: {cause}"
+    )
+
+
+def _is_intact_blob(path: Path) -> bool:
+    """Check a file in the hub's cache, which names large files by their SHA-256."""
+    return not re.fullmatch("[0-9a-f]{64}", path.name) or compute_file_digest(path) == path.name

@@ -1,5 +1,6 @@
 """File reads whose errors include the path, and atomic file writes."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -24,6 +25,12 @@ def read_bytes(path: Path, max_size: int = -1) -> bytes:
             return stream.read(max_size)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def compute_file_digest(path: Path) -> str:
+    """Return the SHA-256 of the content of `path`, in hexadecimal."""
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 @contextmanager

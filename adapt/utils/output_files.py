@@ -1,6 +1,5 @@
 """Overwrite protection: a command replaces only the files that its previous run wrote."""
 
-import hashlib
 import json
 import os
 from collections.abc import Container, Iterable, Iterator
@@ -10,7 +9,7 @@ from pathlib import Path, PurePath
 import msgspec
 
 from adapt.errors import InputError
-from adapt.utils.file_io import read_bytes, write_json
+from adapt.utils.file_io import compute_file_digest, read_bytes, write_json
 
 Manifest = dict[str, str | None]  # SHA-256 by relative path; None while the file is being written
 
@@ -66,7 +65,7 @@ class OutputSet:
         try:
             yield
         finally:
-            self._write_manifest({p: _compute_digest(p) for p in self.paths if p.is_file()})
+            self._write_manifest({p: compute_file_digest(p) for p in self.paths if p.is_file()})
 
     def _read_manifest(self) -> Iterator[Path]:
         """Yield the recorded files that have not been modified since."""
@@ -78,14 +77,9 @@ class OutputSet:
         for name, digest in manifest.items():
             path = self.directory / name
             is_inside = not PurePath(name).is_absolute() and ".." not in PurePath(name).parts
-            if is_inside and path.is_file() and (not digest or digest == _compute_digest(path)):
+            if is_inside and path.is_file() and (not digest or digest == compute_file_digest(path)):
                 yield path
 
     def _write_manifest(self, digests: dict[Path, str | None]) -> None:
         manifest = {p.relative_to(self.directory).as_posix(): d for p, d in digests.items()}
         write_json(self.manifest_path, manifest)
-
-
-def _compute_digest(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
