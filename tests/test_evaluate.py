@@ -1,6 +1,7 @@
 """`adapt evaluate`: its scores, its confusion matrix and its page."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 from playwright.sync_api import sync_playwright
 
+from adapt import Predictor
 from adapt.data.dataset import load_panoptic_dataset
 from adapt.evaluation.error_analysis import ErrorEvaluator
 from adapt.evaluation.semantic_instance import SemanticEvaluator
@@ -58,12 +60,31 @@ def test_iou_excludes_pixels_outside_all_segments(synthetic_dataset):
     assert ious.pop(label) == 100 and not any(ious)
 
 
-def test_tiles_are_scored_as_images(evaluate_args, run_cli):
-    whole, tiled = (
-        json.loads(run_cli(*evaluate_args, "--json", *args))["per_class"]["1"]
-        for args in ((), ("--tile", 48))
-    )
-    assert tiled["tp"] + tiled["fn"] > whole["tp"] + whole["fn"]
+@pytest.mark.parametrize("tile_size", [40, 96])
+def test_tiled_scores_match_predict_and_score(
+    evaluate_args, synthetic_dataset, run_cli, tmp_path, tile_size
+):
+    dataset, tile_args = load_panoptic_dataset(synthetic_dataset[1]), ("--tile", tile_size)
+    actual = json.loads(run_cli(*evaluate_args, *tile_args, "--json"))
+    run_cli("predict", evaluate_args[1], dataset.image_root, "--out", tmp_path, *tile_args)
+    expected = json.loads(run_cli("score", dataset.path, tmp_path / "panoptic.json", "--json"))
+    assert actual["All"] == pytest.approx(expected["All"]) and actual["All"]["pq"] > 0
+    assert actual["ap"] is None
+    names = re.findall("<figcaption>(.*):", (tmp_path / "page" / "evaluation.html").read_text())
+    assert names and set(names) <= set(dataset.image_names)
+
+
+def test_iou_is_that_of_the_semantic_output(evaluate_args, synthetic_dataset, run_cli):
+    key, dataset = "MODEL.MASK_FORMER.TEST.SEMANTIC_ON", load_panoptic_dataset(synthetic_dataset[1])
+    scores = json.loads(run_cli(*evaluate_args, "--json", "--set", key, True))
+    results = Predictor(evaluate_args[1], {key: True})(dataset.list_image_paths())
+    intersection = union = 0
+    for index, result in enumerate(results):
+        id_map, segments = dataset.read_id_map(index), dataset.get_segments(index)
+        is_sky = np.isin(id_map, segments.ids[segments.category_ids == 1])
+        intersection += (is_sky & (result.semantic == 1)).sum()
+        union += ((is_sky | (result.semantic == 1)) & (id_map > 0)).sum()
+    assert scores["per_class"]["1"]["class_iou"] == pytest.approx(intersection / union)
 
 
 def test_other_file_is_not_replaced(evaluate_args, run_cli, tmp_path):

@@ -40,8 +40,7 @@ def predict_files(
     reader = InputReader(sources, output_directory)
     stems = [stem for file in reader.files for stem in file.stems]
     pending_items: deque[InputImage] = deque()
-    # Threads hold several images at once, which tiled images are too large for.
-    num_threads = 0 if predictor.tile_size else get_num_workers(predictor.cfg)
+    num_threads = get_num_io_threads(predictor)
 
     def iter_readable_images() -> Iterator[RGBImage]:
         pairs = reader.read_images(predictor.max_pixels, num_threads)
@@ -108,6 +107,11 @@ def predict_files(
     if failed_count := len(overlay_writer.failed_names):
         failures.append(f"{failed_count} of {len(overlay_names)} overlays could not be written")
     return PredictionSummary(len(entries), failures)
+
+
+def get_num_io_threads(predictor: Predictor) -> int:
+    """Return the thread count for decoding. Tiled images are too large to hold several at once."""
+    return 0 if predictor.tile_size else get_num_workers(predictor.cfg)
 
 
 def _assign_output_ids(classes: Sequence[Category], has_semantic: bool) -> dict[int, int]:

@@ -7,18 +7,26 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from detectron2.evaluation import DatasetEvaluators
 
+from adapt.data.dataset import PanopticDataset
 from adapt.data.labels.category_mapping import remap_categories
+from adapt.data.labels.report import LabelReport
 from adapt.data.labels.source import AnnotationSource
-from adapt.data.labels.tiling import check_tile_size, write_tiled_dataset
-from adapt.engine.step_evaluation import StepEvaluator
+from adapt.data.labels.validation import validate_labels
 from adapt.errors import InputError
 from adapt.evaluation.error_analysis import ErrorEvaluator
+from adapt.evaluation.evaluator import PanopticEvaluator
 from adapt.evaluation.pq import METRICS
-from adapt.evaluation.semantic_instance import SemanticEvaluator
+from adapt.evaluation.semantic_instance import InstanceEvaluator, SemanticEvaluator
+from adapt.inference.outputs import Segmentation
+from adapt.inference.predict_files import get_num_io_threads
 from adapt.inference.predictor import Predictor
 from adapt.utils.env import describe_device
+from adapt.utils.image_io import find_indices, read_image
+from adapt.utils.progress import create_progress_bar
+from adapt.utils.threads import map_in_threads
 
 logger = logging.getLogger(__name__)
 
@@ -37,13 +45,11 @@ def evaluate_checkpoint(
     settings: Mapping[str, Any],
     tile_size: int | None = None,
 ) -> EvaluationResult:
-    """Evaluate on the classes that both the model and `source` have, matched by name.
-
-    With `tile_size`, each tile is scored as a separate image, as in `learn_classes`.
-    """
-    predictor = Predictor(checkpoint_path, {"MODEL.MASK_FORMER.TEST.INSTANCE_ON": True, **settings})
-    cfg, classes = predictor.cfg, predictor.classes
-    cfg.TEST.PANOPTICAPI = False
+    """Score the results of `Predictor` on the classes that both it and `source` have, by name."""
+    # Instances cannot be joined across tiles.
+    default_settings = {"MODEL.MASK_FORMER.TEST.INSTANCE_ON": tile_size is None}
+    predictor = Predictor(checkpoint_path, default_settings | dict(settings), tile_size)
+    classes = predictor.classes
     with tempfile.TemporaryDirectory() as directory:
         logger.info("Classes in %s:", source.path)
         dataset = source.read_dataset(Path(directory, "labels.json"), classes, is_validation=True)
@@ -53,23 +59,58 @@ def evaluate_checkpoint(
             raise InputError(f"{source.path} has none of the model's classes: {names}")
         if unknown_names := [c["name"] for c in dataset.categories[len(classes) :]]:
             logger.warning("Not scored, because the model lacks them: %s", ", ".join(unknown_names))
-        if tile_size is not None:
-            check_tile_size(tile_size)
-            dataset = write_tiled_dataset(dataset, tile_size, Path(directory, "tiles.json"))
+        dataset.get_file_sizes(np.arange(len(dataset)))  # raises if a file is missing
+        validate_labels(dataset, [], LabelReport(dataset.path))
         logger.info(
             "Evaluating %d images on %s", len(dataset), describe_device(predictor.model.device)
         )
-        evaluator = StepEvaluator(cfg, dataset, Path(directory, "inference"))
-        evaluators = [evaluator.evaluator, ErrorEvaluator(dataset, cfg.MODEL.CLASSES)]
-        # Semantic inference would give a class to the pixels that the model has no class for.
-        if not cfg.MODEL.MASK_FORMER.TEST.SEMANTIC_ON:
-            evaluators.append(SemanticEvaluator(dataset, cfg.MODEL.CLASSES))
-        evaluator.evaluator = DatasetEvaluators(evaluators)
-        results = evaluator(predictor.model)
+        results = _score_predictions(predictor, dataset, Path(directory, "inference"))
     class_names = [category["name"] for category in classes]
     return EvaluationResult(
         _convert_scores(results), class_names, results["confusion"], results["worst_images"]
     )
+
+
+def _score_predictions(
+    predictor: Predictor, dataset: PanopticDataset, output_directory: Path
+) -> dict[str, Any]:
+    classes_by_step = [predictor.classes]
+    evaluators = [
+        PanopticEvaluator(dataset, classes_by_step, output_directory),
+        SemanticEvaluator(dataset, classes_by_step),
+        ErrorEvaluator(dataset, classes_by_step),
+    ]
+    if predictor.cfg.MODEL.MASK_FORMER.TEST.INSTANCE_ON:
+        evaluators.append(InstanceEvaluator(dataset, classes_by_step))
+    evaluator = DatasetEvaluators(evaluators)
+    evaluator.reset()
+    labels = {category["id"]: label for label, category in enumerate(predictor.classes)}
+
+    def process_result(pair: tuple[int | str, Segmentation]) -> None:
+        image_id, result = pair
+        evaluator.process([{"image_id": image_id}], [_convert_result(result, labels)])
+
+    num_threads = get_num_io_threads(predictor)
+    images = map_in_threads(read_image, dataset.list_image_paths(), num_threads)
+    image_ids = create_progress_bar(dataset.image_ids, "evaluating")
+    pairs = zip(image_ids, predictor.stream(images), strict=True)
+    for _ in map_in_threads(process_result, pairs, min(1, num_threads)):  # they add up in order
+        pass
+    return dict(evaluator.evaluate())
+
+
+def _convert_result(result: Segmentation, labels: Mapping[int, int]) -> dict[str, Any]:
+    """Return `result` as a model's output, which has the `labels` of its category ids."""
+    segments_info = [{"id": s.id, "category_id": labels[s.category_id]} for s in result.segments]
+    output: dict[str, Any] = {"panoptic_seg": (torch.from_numpy(result.ids), segments_info)}
+    if result.semantic is not None:
+        class_map = find_indices(result.semantic, np.array(list(labels)))
+        output["class_map"] = torch.from_numpy(class_map)
+    output["detections"] = [
+        vars(instance) | {"category_id": labels[instance.category_id]}
+        for instance in result.instances or ()
+    ]
+    return output
 
 
 def _convert_scores(results: Mapping[str, Any]) -> dict[str, Any]:
