@@ -18,10 +18,10 @@ from adapt.engine.token_cache import TokenCache
 from adapt.inference.onnx_export import export_onnx
 from adapt.modeling.backbone.vit import ViTBackbone
 from adapt.ops.packed_linear import PackedLinear
-from adapt.workflows.protocol_runner import run_protocol
+from adapt.workflows.protocol_runner import run_protocol, run_step
 
 VIT_OVERRIDES = "MODEL.BACKBONE.NAME", "Timm", "MODEL.TIMM.NAME", "test_vit"
-ENTRY_BYTES = 2 * 2 * 4 * 64 * 2 + 128  # fp16 tokens of a 32 x 32 image, and NumPy's header
+ENTRY_BYTES = 2 * 2 * 4 * 64 * 2 + 132  # fp16 tokens of a 32 x 32 image, header and checksum
 
 
 @pytest.fixture(scope="module")
@@ -125,6 +125,17 @@ def test_second_run_computes_no_tokens_and_gives_the_same_weights(
     assert train_model("second") == expected
 
 
+def test_evaluate_stores_no_tokens(
+    make_overrides, synthetic_dataset, run_cli, tmp_path, monkeypatch
+):
+    overrides = *VIT_OVERRIDES, "CONT.CACHE.VIEWS", 2, "SOLVER.MAX_ITER", 1
+    run = run_step("demo/step0.yaml", make_overrides(tmp_path / "run", *overrides))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    args = "--data", synthetic_dataset[1], "--out", tmp_path
+    run_cli("evaluate", run.get_final_checkpoint_path(0), *args)
+    assert not list(tmp_path.glob("cache/**/tokens"))
+
+
 def test_cache_key_has_the_image_and_the_weights(backbone, tmp_path):
     images = torch.randn(2, 3, 32, 32)
     expected = TokenCache(backbone, tmp_path, 1e6)(images)
@@ -136,11 +147,25 @@ def test_cache_key_has_the_image_and_the_weights(backbone, tmp_path):
     )
 
 
-def test_truncated_entry_is_computed_again(backbone, tmp_path):
-    cache, images = TokenCache(backbone, tmp_path, 1e6), torch.randn(1, 3, 32, 32)
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda entry, _: b"",
+        lambda entry, _: entry[:500],
+        lambda entry, _: entry[:-900] + bytes(900),
+        lambda entry, _: entry[:700] + bytes([entry[700] ^ 1]) + entry[701:],
+        lambda entry, _: entry.replace(b"}", b"("),
+        lambda _, other_entry: other_entry,
+    ],
+    ids=["empty", "truncated", "zeroed tail", "one bit", "header", "another entry"],
+)
+def test_damaged_entry_is_computed_again_once(backbone, tmp_path, damage):
+    cache, images = TokenCache(backbone, tmp_path, 2 * ENTRY_BYTES), torch.randn(2, 3, 32, 32)
     expected = cache(images)
-    os.truncate(next(tmp_path.iterdir()), 500)
-    assert torch.equal(cache(images), expected)
+    path, other_path = tmp_path.iterdir()
+    path.write_bytes(damage(path.read_bytes(), other_path.read_bytes()))
+    assert torch.equal(cache(images), expected) and torch.equal(cache(images), expected)
+    assert backbone.compute_tokens.call_count == 3
 
 
 def test_full_cache_evicts_only_entries_of_earlier_runs(backbone, tmp_path):

@@ -1,14 +1,18 @@
 """A disk cache of a frozen ViT's tokens, shared by all steps and runs.
 
-An entry's name is a hash of the ViT's weights and of the input image, so it cannot be stale.
+An entry's name is a hash of the ViT's weights and of the input image, so it cannot be stale. Its
+content is an .npy file, followed by a checksum of that file and the name.
 """
 
 import hashlib
+import io
 import os
 import tempfile
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +27,7 @@ from adapt.ops.dispatch import get_compute_dtype
 from adapt.utils.file_io import get_cache_directory
 
 TOKEN_FORMAT = 1  # increment it when `ViTBackbone.compute_tokens` changes
+CHECKSUM_SIZE = 4  # bytes
 SCANS_PER_BUDGET = 64  # each process rescans the directory after writing this part of the budget
 
 
@@ -36,7 +41,8 @@ class TokenCache:
     def __init__(self, backbone: ViTBackbone, directory: Path, max_bytes: float) -> None:
         self.backbone, self.directory, self.max_bytes = backbone, directory, max_bytes
         weights_digest = compute_weights_digest(backbone.state_dict())
-        self.model_key = TOKEN_FORMAT, backbone.name, weights_digest
+        library_versions = torch.__version__, version("timm")
+        self.model_key = TOKEN_FORMAT, library_versions, backbone.name, weights_digest
         self.start_time = time.time() - 1  # file times lag behind the clock
         self.free_bytes, self.is_full = 0.0, not max_bytes
 
@@ -45,20 +51,34 @@ class TokenCache:
         return tokens.to(images.device).float()
 
     def _get_tokens(self, image: Tensor) -> Tensor:
-        key = *self.model_key, image.device.type, get_compute_dtype(image), image.shape
+        precision = get_compute_dtype(image), torch.backends.cuda.matmul.fp32_precision == "tf32"
+        key = *self.model_key, image.device.type, precision, image.shape
         digest = hashlib.sha256(repr(key).encode())
         digest.update(image.permute(1, 2, 0).contiguous().cpu().numpy().data)
         path = self.directory / f"{digest.hexdigest()}.npy"
-        if self.max_bytes:
-            with suppress(OSError, ValueError, EOFError):  # a missing or truncated file
-                tokens = np.load(path)
-                os.utime(path)
-                return torch.from_numpy(tokens)
+        if self.max_bytes and (tokens := self._read_entry(path)) is not None:
+            return tokens
         # One image at a time, so that the rounding does not depend on the rest of the batch.
         tokens = self.backbone.compute_tokens(image[None])[0].half().cpu()
         with suppress(OSError):  # a full or read-only disk only costs time
             self._write_entry(path, tokens)
         return tokens
+
+    def _read_entry(self, path: Path) -> Tensor | None:
+        """Return the entry's tokens, or None if it is missing or damaged."""
+        with suppress(OSError):
+            entry = path.read_bytes()
+            content, checksum = memoryview(entry)[:-CHECKSUM_SIZE], entry[-CHECKSUM_SIZE:]
+            if checksum == self._compute_checksum(path, content):
+                os.utime(path)
+                return torch.from_numpy(np.load(io.BytesIO(entry)))
+            path.unlink()
+            self.free_bytes += len(entry)  # so that a full cache also stores the replacement
+        return None
+
+    @staticmethod
+    def _compute_checksum(path: Path, content: memoryview) -> bytes:
+        return zlib.crc32(content, zlib.crc32(path.name.encode())).to_bytes(CHECKSUM_SIZE)
 
     def _write_entry(self, path: Path, tokens: Tensor) -> None:
         if self.free_bytes < tokens.nbytes and not self.is_full:
@@ -67,7 +87,9 @@ class TokenCache:
             self.free_bytes -= tokens.nbytes
             # Other processes may write the same entry, so the temporary name is unique.
             with tempfile.NamedTemporaryFile(dir=self.directory, delete_on_close=False) as stream:
-                np.save(stream, tokens.numpy())
+                np.save(content := io.BytesIO(), tokens.numpy())
+                stream.write(content.getbuffer())
+                stream.write(self._compute_checksum(path, content.getbuffer()))
                 stream.close()
                 Path(stream.name).replace(path)
 
