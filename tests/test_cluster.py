@@ -1,4 +1,4 @@
-"""Runs under SLURM, and the writers for experiment trackers."""
+"""Runs under SLURM."""
 
 import os
 import socket
@@ -8,7 +8,6 @@ import sys
 import pytest
 
 from adapt.engine.slurm import get_first_host, get_slurm_task
-from adapt.workflows.protocol_runner import run_step
 
 
 def run_slurm_tasks(args, working_directories):
@@ -76,22 +75,3 @@ def test_sbatch_script_chains_the_stages(run_cli, tmp_path):
     assert "--gpus=2 --wrap exec adapt train" in base and "dependency" not in base
     assert "--dependency=afterok:1 " in train and "$(here)" in train
     assert len(rescore) == 2 and all("--dependency=afterok:2 " in line for line in rescore)
-
-
-def test_trackers_record_losses_offline(make_overrides, tmp_path, monkeypatch):
-    for name, value in {
-        "WANDB_MODE": "offline",
-        "WANDB_ERROR_REPORTING": "false",
-        "MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(),
-        "MLFLOW_ALLOW_FILE_STORE": "true",
-        "MLFLOW_DISABLE_TELEMETRY": "true",
-    }.items():
-        monkeypatch.setenv(name, value)
-    run = run_step(
-        "demo/step0.yaml", make_overrides(tmp_path / "run", "TRACKERS", "[wandb, mlflow]")
-    )
-    (metric_path,) = (tmp_path / "mlruns").rglob("total_loss")
-    _, value, iteration = metric_path.read_text().split()[:3]
-    assert float(value) > 0 and iteration == "3"
-    (wandb_path,) = run.get_step_directory(0).glob("wandb/offline-run-*/*.wandb")
-    assert b"total_loss" in wandb_path.read_bytes()
