@@ -24,7 +24,9 @@ from adapt.data.fingerprints import Fingerprint
 from adapt.data.labels.report import LabelReport
 from adapt.data.labels.validation import validate_labels
 from adapt.engine.build import load_model
+from adapt.engine.solver import get_max_iter
 from adapt.engine.token_cache import enable_token_cache
+from adapt.engine.trackers import open_trackers
 from adapt.evaluation.build import build_evaluators
 from adapt.evaluation.class_groups import METRIC_NAMES
 from adapt.modeling import Mask2Former
@@ -79,7 +81,7 @@ class StepEvaluator:
             entry = {
                 "step": step,
                 "classes_by_step": [len(classes) for classes in cfg.MODEL.CLASSES],
-                **self(self.build_model(checkpoint)),
+                **self._evaluate_final_model(checkpoint, run.get_step_directory(step)),
                 "config": config,
                 "seed": config["SEED"],
                 "versions": {
@@ -100,6 +102,16 @@ class StepEvaluator:
                 scores = (f"{group} {x:.1f}" for group, x in entry[metric].items() if x is not None)
                 logger.info("Step %d %s: %s", step, METRIC_NAMES[metric], ", ".join(scores))
         return entry
+
+    def _evaluate_final_model(self, checkpoint: Checkpoint, step_directory: Path) -> dict[str, Any]:
+        """Return the checkpoint's results and, if its step is finished, send them to TRACKERS."""
+        if checkpoint.trainer is not None:
+            return self(self.build_model(checkpoint))
+        with open_trackers(self.cfg, step_directory, resume=True) as trackers:
+            results = self(self.build_model(checkpoint))
+            for tracker in trackers:
+                tracker.write_scores(results, get_max_iter(checkpoint.cfg))
+        return results
 
     def _evaluate_model(self, model: Mask2Former) -> dict[str, Any]:
         cfg, num_workers = self.cfg, get_num_workers(self.cfg)

@@ -29,7 +29,7 @@ from adapt.engine.preemption import PreemptionHook
 from adapt.engine.solver import get_max_iter
 from adapt.engine.step_evaluation import StepEvaluator
 from adapt.engine.token_cache import enable_token_cache, uses_token_cache
-from adapt.engine.trackers import build_trackers
+from adapt.engine.trackers import TrackerWriter, open_trackers
 from adapt.engine.trainer import Trainer
 from adapt.errors import InputError
 from adapt.run_directory import RunDirectory
@@ -117,9 +117,12 @@ def _train_model(
         trainer.storage.put_scalars(**scalars, smoothing_hint=False)
 
     preemption_hook = PreemptionHook(save_last_checkpoint)
-    hooks = _build_hooks(cfg, step_directory, save_last_checkpoint, evaluate_model)
-    trainer.register_hooks([preemption_hook, *hooks])
-    with preemption_hook.catch_signals():
+    with (
+        open_trackers(cfg, step_directory, resume=trainer_state is not None) as trackers,
+        preemption_hook.catch_signals(),
+    ):
+        hooks = _build_hooks(cfg, step_directory, save_last_checkpoint, evaluate_model, trackers)
+        trainer.register_hooks([preemption_hook, *hooks])
         trainer.fit()
         model.method.finish_step(model, context)
         if comm.is_main_process():
@@ -159,6 +162,7 @@ def _build_hooks(
     step_directory: Path,
     save_last_checkpoint: Callable[[], None],
     evaluate_model: Callable[[], None],
+    trackers: list[TrackerWriter],
 ) -> list[HookBase]:
     evaluation_hook = PeriodicCallback(cfg.TEST.EVAL_PERIOD, evaluate_model)
     if not comm.is_main_process():
@@ -167,7 +171,7 @@ def _build_hooks(
         CommonMetricPrinter(get_max_iter(cfg)),
         JSONWriter(str(step_directory / "metrics.json")),
         TensorboardXWriter(str(step_directory)),
-        *build_trackers(cfg, step_directory),
+        *trackers,
     ]
     return [
         PeriodicCallback(cfg.SOLVER.CHECKPOINT_PERIOD, save_last_checkpoint),
