@@ -44,12 +44,21 @@ def run_train_command(args: Namespace) -> None:
 
 def run_study_command(args: Namespace) -> None:
     """Run all variants and seeds of a study, such as a table of the paper, and write a report."""
-    from adapt.workflows.study import format_sbatch_script, format_shell_script, plan_study
+    from adapt.workflows.sbatch_script import format_sbatch_script
+    from adapt.workflows.study import format_shell_script, plan_study
 
     if args.list or args.sbatch:
+        if args.num_machines > 1:
+            raise InputError(
+                "with --list or --sbatch, each job has one machine; omit --num-machines"
+            )
         options = ["--num-gpus", str(args.num_gpus)] if args.num_gpus > 1 else []
         jobs = plan_study(args.study, args.out, _get_overrides(args), args.base)
-        print((format_sbatch_script if args.sbatch else format_shell_script)(jobs, options))
+        print(
+            format_sbatch_script(jobs, args.num_gpus)
+            if args.sbatch
+            else format_shell_script(jobs, options)
+        )
     else:
         _launch_workers(_run_study_worker, args)
 

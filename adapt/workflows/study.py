@@ -177,25 +177,3 @@ def _hash_training_config(configs: Sequence[CfgNode]) -> str:
             {key: value for key, value in values.items() if value != defaults[key]}
         )
     return hashlib.sha256(json.dumps(non_default_values, sort_keys=True).encode()).hexdigest()[:12]
-
-
-def format_sbatch_script(jobs: Sequence[Job], options: Sequence[str]) -> str:
-    """Return a shell script that submits each job to SLURM, to start after the previous stage."""
-    lines = [
-        "#!/usr/bin/env bash",
-        "# This script's arguments go to sbatch, for example: --gpus 2 --time 2-0",
-        "set -euo pipefail",
-        "dependency=",
-    ]
-    for stage, title in enumerate(STAGE_TITLES):
-        # With exec, the signal before the time limit reaches adapt, which saves and stops.
-        commands = [
-            shlex.quote("exec " + shlex.join([*job.build_command(), *options]))
-            for job in jobs
-            if job.stage == stage
-        ]
-        submit = 'sbatch --parsable --signal B:USR1@300 $dependency "$@" --wrap'
-        submissions = [f'job=$({submit} {command}); ids+=":${{job%%;*}}"' for command in commands]
-        if commands:
-            lines += ["", f"# {title}", "ids=", *submissions, "dependency=--dependency=afterok$ids"]
-    return "\n".join(lines)
