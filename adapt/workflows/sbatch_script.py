@@ -38,8 +38,7 @@ options=(--parsable --nodes=1 --ntasks=1 --kill-on-invalid-dep=yes
   --requeue --open-mode=append --signal=B:USR1@{signal_seconds} "$@")
 gpu_pattern=' (-G|--gpus|--gres[= ][^ ]*gpu)'
 cpu_pattern=' (-c|--cpus-per-)'
-[[ " $*" =~ $gpu_pattern ]] || options+=({gpu_option})
-if [[ ! " $*" =~ $cpu_pattern ]]; then
+{default_gpus}if [[ ! " $*" =~ $cpu_pattern ]]; then
   [[ " ${{options[*]}}" =~ $gpu_pattern ]] && unit=gpu || unit=task
   options+=("--cpus-per-$unit={cpu_count}")
 fi
@@ -58,9 +57,10 @@ def format_sbatch_script(jobs: Sequence[Job], num_gpus: int) -> str:
     A job uses all of its GPUs. It requests `num_gpus`, if that is above 1, unless the script's
     arguments request GPUs.
     """
+    default_gpus = f'[[ " $*" =~ $gpu_pattern ]] || options+=(--gpus={num_gpus})\n'
     preamble = _PREAMBLE.format(
         signal_seconds=SIGNAL_SECONDS,
-        gpu_option=f"--gpus={num_gpus}" if num_gpus > 1 else "",
+        default_gpus=default_gpus if num_gpus > 1 else "",
         cpu_count=1 + get_default_values()["DATALOADER.NUM_WORKERS"],
         job_script=_JOB_SCRIPT,
     )
