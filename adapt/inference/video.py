@@ -139,7 +139,8 @@ def _decode_frames(
 
 
 def _describe_frame(frame: "av.VideoFrame", stream: "av.VideoStream", number: int) -> FrameInfo:
-    timestamp, ratio = frame.best_effort_timestamp, Fraction(stream.sample_aspect_ratio or 1)
+    timestamp, stored_ratio = frame.best_effort_timestamp, stream.sample_aspect_ratio
+    ratio = Fraction(stored_ratio.num, stored_ratio.den) if stored_ratio else Fraction(1)
     return FrameInfo(
         number,
         None if timestamp is None else float(timestamp * stream.time_base),
