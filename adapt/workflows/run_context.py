@@ -71,7 +71,9 @@ def log_to_step_file(run: RunDirectory, step: int) -> Iterator[None]:
     """Copy the records of the `adapt` and `detectron2` loggers to the step's log file."""
     run.get_step_directory(step).mkdir(parents=True, exist_ok=True)
     file_name = f"log.rank{comm.get_rank()}.txt" if comm.get_rank() else "log.txt"
-    handler = logging.FileHandler(run.get_step_directory(step) / file_name, encoding="utf-8")
+    handler = logging.FileHandler(
+        run.get_step_directory(step) / file_name, encoding="utf-8", errors="backslashreplace"
+    )
     handler.setFormatter(logging.Formatter("%(asctime)s %(name)s %(levelname)s: %(message)s"))
     loggers = [logging.getLogger("adapt"), logging.getLogger("detectron2")]
     for source_logger in loggers:
