@@ -39,6 +39,17 @@ def has_placeholder_name(category: Category) -> bool:
     return normalize_name(category["name"]).casefold() in _PLACEHOLDER_NAMES
 
 
+def find_classes(names: Sequence[str], classes: Sequence[Category], option: str) -> list[Category]:
+    """Return the class of each of `names`, which the command-line `option` gave."""
+    found = []
+    for name, match in zip(names, match_class_names(names, classes, option), strict=True):
+        if not match:
+            class_names = ", ".join(category["name"] for category in classes)
+            raise InputError(f"{option} {name}: the model has no such class; it has {class_names}")
+        found.append(match)
+    return found
+
+
 def match_class_names(
     queries: Sequence[str | Category], classes: Sequence[Category], source: object
 ) -> list[Category | None]:

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 from detectron2.config import CfgNode
 
-from adapt.config_keys import flatten_dict, get_default_values
+from adapt.config_keys import Scope, flatten_dict, get_default_values, get_scope
 from adapt.config_rules import get_value_type, validate_value
 from adapt.errors import InputError
 from adapt.utils.file_io import read_bytes
@@ -49,7 +49,7 @@ def load_preset_overrides(name: str) -> list[str]:
 
 def format_overrides(values: Mapping[str, Any], source: object) -> list[str]:
     """Validate `values`, and return them as the KEY VALUE arguments of a command line."""
-    merge_config_values(get_config(), values, source)
+    parse_config_values(values, source)
     pairs = ((k, v if isinstance(v, str) else json.dumps(v)) for k, v in flatten_dict(values))
     return [arg for pair in pairs for arg in pair]
 
@@ -64,10 +64,16 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> CfgNode:
 
 
 def apply_overrides(cfg: CfgNode, overrides: Sequence[str]) -> None:
+    for key, value in parse_overrides(overrides).items():
+        set_config_value(cfg, key, value)
+
+
+def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    """Return the KEY VALUE arguments of a command line as validated values by key."""
     if len(overrides) % 2:
         raise InputError(f"overrides must be KEY VALUE pairs, got: {' '.join(overrides)}")
     values = dict(zip(overrides[::2], overrides[1::2], strict=True))
-    merge_config_values(cfg, values, "the command line")
+    return parse_config_values(values, "the command line")
 
 
 def resolve_config_path(path: str | Path) -> Path:
@@ -102,11 +108,34 @@ def select_config_values(cfg: CfgNode, prefixes: Iterable[str] = ("",)) -> dict[
     return {key: value for key, value in flatten_dict(cfg) if key.startswith(prefixes)}
 
 
+def select_scope(cfg: CfgNode, scope: Scope) -> dict[str, Any]:
+    """Return the values whose key has one of the scopes in `scope`."""
+    return {key: value for key, value in flatten_dict(cfg) if get_scope(key) in scope}
+
+
+def replace_config_values(cfg: CfgNode, values: Mapping[str, Any]) -> CfgNode:
+    """Return a frozen copy of `cfg` with `values` by dotted key, which are not validated."""
+    result = CfgNode()
+    for key, value in {**select_config_values(cfg), **values}.items():
+        set_config_value(result, key, value)
+    result.freeze()
+    return result
+
+
+def parse_config_values(values: Mapping[str, Any], source: object) -> dict[str, Any]:
+    """Return `values`, parsed and validated, by dotted key."""
+    parsed = CfgNode()
+    merge_config_values(parsed, values, source)
+    return select_config_values(parsed)
+
+
 def set_config_value(cfg: CfgNode, key: str, value: Any) -> None:
     """Set the dotted `key` without validation, and create the nodes that it needs."""
+    if cfg.is_frozen():
+        raise AttributeError(f"cannot set {key} in a frozen config")
     *node_names, name = key.split(".")
     for node_name in node_names:
-        cfg = cfg.setdefault(node_name, CfgNode())
+        cfg = cfg[node_name] if node_name in cfg else cfg.setdefault(node_name, CfgNode())
     cfg[name] = list(value) if isinstance(value, list) else value
 
 

@@ -1,60 +1,66 @@
-"""The default value of every config key, and groups of keys. It does not import Detectron2."""
+"""The default value and the scope of every config key. It does not import Detectron2."""
 
 from collections.abc import Iterator, Mapping
+from enum import Flag, auto
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-# Groups of keys, by prefix.
-INFERENCE_KEYS = (
-    "CONT.FUSION",
-    "CONT.VOTE_IOU",
-    "CONT.ECLIPSE.LOGIT_MANI_DELTAS",
-    "CONT.SIMCIS.SCORE_THRESHOLD",
-    "INPUT.MIN_SIZE_TEST",
-    "INPUT.MAX_SIZE_TEST",
-    "MODEL.MASK_FORMER.TEST.",
-    "TEST.AMP.",
-)
-EVALUATION_KEYS = (*INFERENCE_KEYS, "DATASETS.TEST", "TEST.PANOPTICAPI")
-DEVICE_KEYS = ("MODEL.DEVICE", "MODEL.TRITON", "MODEL.CUDA_GRAPHS", "MODEL.TF32")
-ARCHITECTURE_KEYS = (
-    "MODEL.PIXEL_",
-    "MODEL.BACKBONE.NAME",
-    "MODEL.RESNETS.",
-    *(f"MODEL.SWIN.{key}" for key in ("EMBED_DIM", "DEPTHS", "NUM_HEADS", "WINDOW_SIZE")),
-    "MODEL.TIMM.",
-    "MODEL.MASK_FORMER.RECIPE",
-    "MODEL.SEM_SEG_HEAD.",
-    *(f"MODEL.MASK_FORMER.{key}" for key in ("HIDDEN", "NHEADS", "NUM_OBJ", "DIM_", "DEC_")),
-)
-RUNTIME_KEYS = (
-    *DEVICE_KEYS,
-    "OUTPUT_DIR",
-    "TRACKERS",
-    "INPUT.FORMAT",
-    "DATALOADER.",
-    "SOLVER.ACCUMULATE",
-    "SOLVER.CHECKPOINT_PERIOD",
-    "TEST.EVAL_PERIOD",
-    "CONT.CACHE.MEMORY_GB",
-    "CONT.CACHE.DISK_GB",
-    "CONT.CACHE.TOKENS_GB",
-)
-# These refer to inputs that are compared by content: classes, labels and initial weights.
-CONTENT_HASHED_KEYS = (
-    *(
-        "MODEL.CLASSES",
-        "MODEL.FROZEN_",
-        "MODEL.UPDATED_",
-        "CONT.ORDER",
-        "CONT.BASE_CLS",
-        "CONT.INC_CLS",
-    ),
-    *("DATASETS.TRAIN", "CONT.WEIGHTS", "MODEL.WEIGHTS"),
-)
+
+class Scope(Flag):
+    """What a key affects. Each key has exactly one of the single scopes."""
+
+    BACKBONE = auto()  # the architecture that all steps share
+    HEAD = auto()  # the architecture of a pixel decoder and a decoder
+    TRAINING = auto()  # the weights that a step arrives at
+    INFERENCE = auto()  # how one head predicts; training reads none of these
+    OUTPUT = auto()  # how the whole model predicts
+    EVALUATION = auto()
+    DEVICE = auto()
+    RUNTIME = auto()  # no result
+    CONTENT = auto()  # classes, labels and initial weights, which are compared by content
+
+    ARCHITECTURE = BACKBONE | HEAD
+    STEP = HEAD | TRAINING | INFERENCE  # each step's record has its own values of these
+    RUN = OUTPUT | EVALUATION | DEVICE | RUNTIME  # these describe no step
+    PREDICTION = INFERENCE | OUTPUT | DEVICE  # these may differ from a checkpoint's values
+
+
+# A key has the scope of its longest prefix here, and otherwise TRAINING.
+_PREFIXES_BY_SCOPE = {
+    Scope.BACKBONE: "MODEL.PIXEL_ MODEL.BACKBONE.NAME MODEL.RESNETS. MODEL.SWIN. MODEL.TIMM.",
+    Scope.HEAD: """
+        MODEL.SEM_SEG_HEAD. MODEL.MASK_FORMER.RECIPE MODEL.MASK_FORMER.HIDDEN_DIM
+        MODEL.MASK_FORMER.NHEADS MODEL.MASK_FORMER.NUM_OBJECT_QUERIES
+        MODEL.MASK_FORMER.DIM_FEEDFORWARD MODEL.MASK_FORMER.DEC_LAYERS""",
+    Scope.TRAINING: "MODEL.SWIN.DROP_PATH_RATE",
+    Scope.INFERENCE: """
+        CONT.FUSION CONT.VOTE_IOU CONT.ADAPT_PLUS. CONT.ECLIPSE.LOGIT_MANI_DELTAS
+        CONT.SIMCIS.SCORE_THRESHOLD INPUT.MIN_SIZE_TEST INPUT.MAX_SIZE_TEST
+        MODEL.MASK_FORMER.TEST.""",
+    Scope.OUTPUT: """
+        CONT.ADAPT_PLUS.ROUTING_THRESHOLD MODEL.MASK_FORMER.TEST.SEMANTIC_ON
+        MODEL.MASK_FORMER.TEST.INSTANCE_ON TEST.AMP.""",
+    Scope.EVALUATION: "DATASETS.TEST TEST.PANOPTICAPI",
+    Scope.DEVICE: "MODEL.DEVICE MODEL.TRITON MODEL.CUDA_GRAPHS MODEL.TF32",
+    Scope.RUNTIME: """
+        OUTPUT_DIR TRACKERS INPUT.FORMAT DATALOADER. SOLVER.ACCUMULATE SOLVER.CHECKPOINT_PERIOD
+        TEST.EVAL_PERIOD CONT.CACHE.MEMORY_GB CONT.CACHE.DISK_GB CONT.CACHE.TOKENS_GB""",
+    Scope.CONTENT: """
+        MODEL.CLASSES MODEL.STEPS MODEL.WEIGHTS CONT.WEIGHTS CONT.ORDER CONT.BASE_CLS CONT.INC_CLS
+        DATASETS.TRAIN""",
+}
+SCOPE_BY_PREFIX = {
+    prefix: scope for scope, prefixes in _PREFIXES_BY_SCOPE.items() for prefix in prefixes.split()
+}
+
+
+@cache
+def get_scope(key: str) -> Scope:
+    prefix = max(filter(key.startswith, SCOPE_BY_PREFIX), key=len, default="")
+    return SCOPE_BY_PREFIX.get(prefix, Scope.TRAINING)
 
 
 @cache

@@ -35,7 +35,7 @@ _RULES: dict[str, Rule] = {  # by key suffix regex; other numbers must be non-ne
         "a list of fractions between 0 and 1",
     ),
     "TRACKERS": (lambda value: all(v in _TRACKERS for v in value), f"a subset of {_TRACKERS}"),
-    "UPDATE|UPDATED_CLASSES": (
+    "UPDATED_CLASSES": (
         lambda value: all(type(v) is int and v >= 0 for v in value),
         "a list of class indices",
     ),

@@ -19,7 +19,6 @@ CONT:
   ITERS_PER_CLASS: 400 # in later steps
   LR_FACTOR: 1.0 # on SOLVER.BASE_LR, in later steps
   WEIGHTS: "" # the previous step's checkpoint, if it is not in OUTPUT_DIR
-  UPDATE: [] # set by `adapt learn --update`: the indices of old classes that this step trains on
   TRAINABLE: [cross_attention, ffn] # decoder layers that ADAPT trains; also self_attention
   FUSION: qlf # qlf, plf or none
   # Beyond the paper: at inference, a decoder's queries are merged if their masks have a higher
@@ -33,14 +32,18 @@ CONT:
     UKD: false # ADAPT uses CoMFormer's unbiased distillation in place of Eq. 3, as in Table 2
     PSEUDO: true # label old classes with the teacher's segments, in the methods that do so
     PSEUDO_THRESHOLD: 0.0 # the score that they must exceed
-  ADAPT_PLUS:
-    # The student's objectness is raised to this power. It is trained to be lower than a stock
-    # decoder's score, so a value below 1 suits a high OBJECT_MASK_THRESHOLD.
+  ADAPT_PLUS: # at inference, in a model with several heads
+    MASK_CORRECTION: false # on a ViT, add the class statistics' log-odds at each token to the masks
+    # A head runs if the statistics give one of its classes this probability at some position.
+    ROUTING_THRESHOLD: 0.3 # 0 runs every head
+  # Not set by users: these describe the ADAPT+ model in a checkpoint of format version 1 or 2.
+  SHARED_STUDENT:
+    FROZEN_STEPS: 1 # the base decoder consists of the decoders of this many steps,
+    FROZEN_METHOD: "" # which this method trained
+    UPDATED_CLASSES: []
     OBJECTNESS_POWER: 1.0
-    # TOKEN_ADAPTER, CLASS_AGNOSTIC and MASK_CORRECTION apply only to a plain ViT.
-    TOKEN_ADAPTER: true # the student has its own adapter on the tokens
-    CLASS_AGNOSTIC: true # the student's queries are trained on objectness, without class labels
-    MASK_CORRECTION: true # the statistics' log-odds at each token are added to the mask logits
+    TOKEN_ADAPTER: true
+    MASK_CORRECTION: true
   ECLIPSE:
     NUM_PROMPTS: 10 # in each step, or one per class if that is more
     CLASS_WEIGHT: 10.0 # in later steps
@@ -93,11 +96,7 @@ MODEL:
   TF32: true # on a GPU, fp32 matrix products use TF32, as convolutions do in PyTorch
   WEIGHTS: "" # a checkpoint to start the base step from, or to score with --eval-only
   CLASSES: [] # derived, not set by users: the categories of each step up to this one
-  # Derived too. The decoders of the first FROZEN_STEPS steps are the frozen base. It is above 1 where
-  # adapt_plus continues a model of FROZEN_METHOD, or one that has no class statistics.
-  FROZEN_STEPS: 1
-  FROZEN_METHOD: ""
-  UPDATED_CLASSES: [] # derived: all classes that CONT.UPDATE has listed in any step
+  STEPS: [] # derived too: a record of each step, with its own values of the keys
   PIXEL_MEAN: [123.675, 116.28, 103.53]
   PIXEL_STD: [58.395, 57.12, 57.375]
   BACKBONE:
@@ -135,7 +134,7 @@ MODEL:
     CLASS_WEIGHT: 2.0
     MASK_WEIGHT: 5.0
     DICE_WEIGHT: 5.0
-    TOKEN_CLASS_WEIGHT: 0.0 # beyond the paper: the base step and adapt_plus also classify each token
+    TOKEN_CLASS_WEIGHT: 0.0 # beyond the paper: a base step or a head also classifies each token
     TRAIN_NUM_POINTS: 12544
     OVERSAMPLE_RATIO: 3.0
     IMPORTANCE_SAMPLE_RATIO: 0.75

@@ -11,7 +11,7 @@ import torch
 from adapt.checkpoint.serialization import load_checkpoint
 from adapt.checkpoint.starter import BACKBONE_PREFIX, STARTER_DIRECTORY
 from adapt.checkpoint.tensor_files import compute_weights_digest, load_tensors
-from adapt.config_keys import RUNTIME_KEYS, get_default_values
+from adapt.config_keys import Scope, get_default_values, get_scope
 
 STARTER_VALUES = {
     "MODEL.MASK_FORMER.TEST.SEMANTIC_ON": False,  # VOC's protocols score mIoU
@@ -24,8 +24,8 @@ def write_starter_model(checkpoint_path: Path, name: str) -> Path:
     weights = contents["model"]
     backbone = {key: weights.pop(key) for key in list(weights) if key.startswith(BACKBONE_PREFIX)}
     contents["backbone_digest"] = compute_weights_digest(backbone)
-    defaults = get_default_values().items()
-    contents["config"] |= {key: value for key, value in defaults if key.startswith(RUNTIME_KEYS)}
+    scope, defaults = Scope.RUNTIME | Scope.DEVICE, get_default_values().items()
+    contents["config"] |= {key: value for key, value in defaults if get_scope(key) in scope}
     contents["config"] |= STARTER_VALUES
     output_path = STARTER_DIRECTORY / f"{name}.pth"
     torch.save(contents, output_path)

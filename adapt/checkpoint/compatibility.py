@@ -7,24 +7,30 @@ from detectron2.config import CfgNode
 
 from adapt.categories import Category, get_category_key
 from adapt.checkpoint.serialization import Checkpoint
-from adapt.config import get_config, select_config_values
-from adapt.config_keys import (
-    ARCHITECTURE_KEYS,
-    CONTENT_HASHED_KEYS,
-    DEVICE_KEYS,
-    EVALUATION_KEYS,
-    RUNTIME_KEYS,
-)
-from adapt.continual.method import has_custom_base_step
+from adapt.config import get_config, select_config_values, select_scope
+from adapt.config_keys import Scope
+from adapt.continual.method import get_method_class, has_custom_base_step
 from adapt.errors import InputError
 from adapt.modeling.backbone.vit import has_plain_vit
+from adapt.steps import MULTI_HEAD_ARCHITECTURE, read_steps
 
 _BASE_STEP_KEYS = ("CONT.TASK", "CONT.MODE", "CONT.BASE_ITERS")  # the CONT keys of step 0
+_PIXEL_DECODER_KEYS = (
+    "MODEL.SEM_SEG_HEAD.",
+    "MODEL.MASK_FORMER.HIDDEN_DIM",
+    "MODEL.MASK_FORMER.NHEADS",
+)
 
 
 def get_default_device_config() -> dict[str, Any]:
-    """Return the defaults of `DEVICE_KEYS`, to replace a checkpoint's machine-specific values."""
-    return select_config_values(get_config(), DEVICE_KEYS)
+    """Return the defaults of the device keys, to replace a checkpoint's machine-specific values."""
+    return select_scope(get_config(), Scope.DEVICE)
+
+
+def get_trunk_config(cfg: CfgNode) -> dict[str, Any]:
+    """Return the architecture of what all heads share. On a ViT, that is the backbone alone."""
+    prefixes = () if has_plain_vit(cfg) else _PIXEL_DECODER_KEYS
+    return select_scope(cfg, Scope.BACKBONE) | select_config_values(cfg, prefixes)
 
 
 def get_training_config(cfg: CfgNode) -> dict[str, Any]:
@@ -39,12 +45,8 @@ def get_training_config(cfg: CfgNode) -> dict[str, Any]:
         is_method_key = key.startswith("CONT.") and key not in _BASE_STEP_KEYS
         return is_method_key and not has_custom_base_step(cfg)
 
-    ignored_prefixes = (*EVALUATION_KEYS, *RUNTIME_KEYS, *CONTENT_HASHED_KEYS)
-    return {
-        k: v
-        for k, v in select_config_values(cfg).items()
-        if not (k.startswith(ignored_prefixes) or is_unused_key(k))
-    }
+    values = select_scope(cfg, Scope.ARCHITECTURE | Scope.TRAINING)
+    return {key: value for key, value in values.items() if not is_unused_key(key)}
 
 
 def check_resumable(
@@ -54,38 +56,51 @@ def check_resumable(
 
     `is_same_source` maps each source name to whether its digest matches the checkpoint's.
     """
-    hint = "set a different OUTPUT_DIR, or delete that step's directory"
+    hint = (
+        "choose a different output directory (--out or OUTPUT_DIR), or delete that step's directory"
+    )
     check_classes_match(checkpoint, cfg.MODEL.CLASSES, hint)
-    check_config_matches(checkpoint, get_training_config(cfg), hint)
+    check_config_matches(checkpoint, get_training_config(read_steps(cfg)[-1].cfg), hint)
     for name, is_same in is_same_source.items():
         if not is_same:
             raise InputError(f"{checkpoint.path} was trained from other {name}; {hint}")
 
 
 def check_previous_checkpoint(
-    checkpoint: Checkpoint,
-    cfg: CfgNode,
-    classes_by_step: Sequence[Sequence[Category]],
-    allow_method_change: bool = False,
+    checkpoint: Checkpoint, cfg: CfgNode, classes_by_step: Sequence[Sequence[Category]]
 ) -> None:
     """Raise `InputError` unless `checkpoint` is finished and matches `classes_by_step` and `cfg`.
 
-    This compares the architecture, CONT.MODE and, unless `allow_method_change`, CONT.METHOD.
+    A step that adds a head needs only the same trunk. Any other step needs the same architecture
+    and method.
     """
-    if checkpoint.trainer is not None:
-        raise InputError(f"{checkpoint.path} is from a step that has not finished")
+    check_finished(checkpoint)
     hint = "this run cannot continue from it"
     check_classes_match(checkpoint, classes_by_step, hint)
-    # A plain base step is valid for every method that does not train its own.
-    has_method = len(classes_by_step) > 1 or any(map(has_custom_base_step, (cfg, checkpoint.cfg)))
-    method_keys = ["CONT.METHOD"] if has_method and not allow_method_change else []
-    check_config_matches(
-        checkpoint, select_config_values(cfg, [*ARCHITECTURE_KEYS, "CONT.MODE", *method_keys]), hint
-    )
+    expected = {"CONT.MODE": cfg.CONT.MODE}
+    if cfg.CONT.TASK and get_method_class(cfg.CONT.METHOD).trains_own_head:
+        expected |= get_trunk_config(cfg)
+    else:
+        if checkpoint.cfg.MODEL.META_ARCHITECTURE == MULTI_HEAD_ARCHITECTURE:
+            raise InputError(
+                f"{checkpoint.path} has several heads or a removed class, so CONT.METHOD "
+                f"{cfg.CONT.METHOD} cannot continue from it"
+            )
+        expected |= select_scope(cfg, Scope.ARCHITECTURE)
+        # A plain base step is valid for every method that does not train its own.
+        if len(classes_by_step) > 1 or any(map(has_custom_base_step, (cfg, checkpoint.cfg))):
+            expected["CONT.METHOD"] = cfg.CONT.METHOD
+    check_config_matches(checkpoint, expected, hint)
+
+
+def check_finished(checkpoint: Checkpoint) -> None:
+    if checkpoint.trainer is not None:
+        raise InputError(f"{checkpoint.path} is from a step that has not finished")
 
 
 def check_config_matches(checkpoint: Checkpoint, expected: Mapping[str, Any], hint: str) -> None:
-    stored = select_config_values(checkpoint.cfg)
+    """Raise `InputError` unless the last step of `checkpoint` has the `expected` values."""
+    stored = select_config_values(read_steps(checkpoint.cfg)[-1].cfg)
     mismatches = [
         f"{k} {stored[k]!r}, not {v!r}" for k, v in expected.items() if stored.get(k, v) != v
     ]

@@ -11,23 +11,21 @@ from detectron2.config import CfgNode
 from torch import Tensor
 
 from adapt.checkpoint.integrity import validate_contents, verify_archive
+from adapt.checkpoint.migration import FORMAT_VERSION, migrate_contents
 from adapt.checkpoint.starter import STARTER_DIRECTORY, download_backbone, find_starter_model
 from adapt.checkpoint.tensor_files import compute_weights_digest, load_tensors
 from adapt.config import get_config, select_config_values
 from adapt.errors import InputError
+from adapt.steps import read_steps
 from adapt.utils.file_io import open_atomic
-
-# Version 2 adds config keys, and optional `statistics.` and `method.` tensors. All have valid
-# defaults, so a version 1 file loads unchanged.
-FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    cfg: CfgNode  # as trained, with the classes of each step in MODEL.CLASSES
+    cfg: CfgNode  # as trained, with each step in MODEL.CLASSES and MODEL.STEPS
     weights: dict[str, Tensor]
-    digest: str  # of the weights
+    digest: str  # of the weights in the file
     sources: dict[str, str]  # digests of the data and of the step's initial weights
     trainer: dict[str, Any] | None  # iteration and optimizer, while the step is unfinished
 
@@ -72,8 +70,10 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         contents["model"] |= download_backbone(contents)
     if compute_weights_digest(contents["model"]) != contents["digest"]:
         raise InputError(f"{path} is corrupt or was edited: its weights do not match its digest")
+    contents = migrate_contents(contents)
+    cfg = get_config(contents["config"] | {"MODEL.CLASSES": contents["classes"]}, path)
+    read_steps(cfg, path)  # validates the records
     try:
-        cfg = get_config(contents["config"] | {"MODEL.CLASSES": contents["classes"]}, path)
         return Checkpoint(
             path, cfg, *(contents[k] for k in ("model", "digest", "sources", "trainer"))
         )

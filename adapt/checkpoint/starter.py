@@ -10,6 +10,7 @@ from adapt.checkpoint.tensor_files import compute_weights_digest, load_tensors, 
 from adapt.errors import InputError
 
 STARTER_DIRECTORY = Path(__file__).resolve().parent.parent / "starter_models"
+STARTER_PATH = STARTER_DIRECTORY / "voc.pth"  # what `adapt learn` starts from
 BACKBONE_PREFIX = "backbone.model."  # of a timm model's keys in a checkpoint
 
 
@@ -17,6 +18,12 @@ def find_starter_model(name: Path) -> Path | None:
     """Return the file of the starter model `name`, unless a file of that name exists."""
     paths = {Path(path.stem): path for path in STARTER_DIRECTORY.glob("*.pth")}
     return None if name.is_file() else paths.get(name)
+
+
+def has_starter_backbone(weights: Mapping[str, Tensor]) -> bool:
+    """Return whether a checkpoint's `weights` include the backbone of `STARTER_PATH`."""
+    backbone = {key: tensor for key, tensor in weights.items() if key.startswith(BACKBONE_PREFIX)}
+    return bool(compute_weights_digest(backbone) == load_tensors(STARTER_PATH)["backbone_digest"])
 
 
 def download_backbone(contents: Mapping[str, Any]) -> dict[str, Tensor]:

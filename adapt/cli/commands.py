@@ -106,7 +106,7 @@ def run_learn_command(args: Namespace) -> None:
         checkpoint_path, train_source, val_source, args.out, args.overrides, args.update, args.tile
     )
     table = format_learn_result(
-        result.initial_results, result.final_results, result.new_class_names
+        result.initial_results, result.final_results, result.trained_class_names
     )
     print("", table, "", *result.notes, f"Model: {result.checkpoint_path}", sep="\n")
 

@@ -8,28 +8,19 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from adapt.continual.distillation import pad_new_classes
 from adapt.structures import QueryPredictions
 
 
-def fuse_queries(
-    base: QueryPredictions, adapted: QueryPredictions, is_adapted_class: Tensor | None = None
-) -> QueryPredictions:
+def fuse_queries(base: QueryPredictions, adapted: QueryPredictions) -> QueryPredictions:
     """Concatenate both decoders' queries to [B, 2 Q, ...] (query-level fusion, QLF).
 
-    The base class probabilities of `adapted` are set to zero, or else those outside the mask
-    `is_adapted_class` [K + 1].
+    The base class probabilities of `adapted` are set to zero.
     """
     num_base_classes = base.probabilities.shape[-1] - 1
     num_classes = adapted.probabilities.shape[-1] - 1
-    if is_adapted_class is None:
-        new_class_probs = F.pad(
-            adapted.probabilities[..., num_base_classes:], (num_base_classes, 0)
-        )
-    else:
-        new_class_probs = adapted.probabilities * is_adapted_class
+    new_class_probs = F.pad(adapted.probabilities[..., num_base_classes:], (num_base_classes, 0))
     return QueryPredictions(
         torch.cat([pad_new_classes(base.probabilities, num_classes), new_class_probs], dim=1),
         torch.cat([base.mask_embeddings, adapted.mask_embeddings], dim=1),

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from detectron2.config import CfgNode, configurable
 from detectron2.utils.registry import Registry
 from torch import Tensor, nn
 
 from adapt.continual.fusion import Fusion
-from adapt.continual.statistics_collection import collect_statistics
 from adapt.continual.step_context import StepContext
 from adapt.data.step_dataset import StepDataset
 from adapt.errors import InputError
@@ -18,9 +17,6 @@ from adapt.modeling.criterion import Criterion
 from adapt.modeling.transformer_decoder import MaskedTransformerDecoder
 from adapt.ops.lazy_masks import LazyMaskBatch
 from adapt.structures import PixelDecoderOutput, QueryOutputs, QueryPredictions, TargetBatch
-
-if TYPE_CHECKING:
-    from adapt.continual.model import ContinualMask2Former
 
 METHOD_REGISTRY = Registry("METHOD")  # CONT.METHOD is a class's `name`, or its name in lower case
 
@@ -50,10 +46,14 @@ class Method(nn.Module):
     The default implementation is fine-tuning: no frozen modules, no teacher and no distillation
     loss. A method's parameters train, and its parameters and buffers are saved in checkpoints and
     copied to the next step. A buffer that is registered empty takes the shape of the stored one.
+    The `model` of the hooks is the `ContinualMask2Former` that contains the method.
     """
 
     # If false, the base step is plain Mask2Former, and its checkpoint is valid for all methods.
     runs_in_base_step: ClassVar[bool] = False
+    # If true, a later step trains a model of its own classes on the frozen trunk, as a base step
+    # does, and adds it to the previous model as a head.
+    trains_own_head: ClassVar[bool] = False
     uses_teacher: bool = False  # run the model of step t - 1 while training
     uses_teacher_outputs: ClassVar[bool] = False  # fill `Lesson.teacher_outputs`
     fuses_teacher: ClassVar[bool] = False  # the teacher predicts as at inference
@@ -81,12 +81,6 @@ class Method(nn.Module):
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         return {}
 
-    @classmethod
-    def configure_step(
-        cls, cfg: CfgNode, previous_cfg: CfgNode, previous_weights: Mapping[str, Tensor]
-    ) -> None:
-        """Set keys of `cfg` that depend on the previous step, before the model is built."""
-
     def decoder(self, cfg: CfgNode, classes_by_step: Sequence[int]) -> MaskedTransformerDecoder:
         """Build the decoder of the last step in `classes_by_step`, a class count for each step."""
         return MaskedTransformerDecoder(cfg, sum(classes_by_step))
@@ -95,13 +89,8 @@ class Method(nn.Module):
         """Return the modules that do not train. If the trunk trains, the teacher has a copy."""
         return []
 
-    def start_step(self, model: "ContinualMask2Former", step: StepContext) -> None:
-        """Run on every process before the step's first iteration, but not when it resumes.
-
-        The default adds the step's class statistics if the trunk is frozen.
-        """
-        if step.index and model.trunk_is_frozen:
-            collect_statistics(model, step)
+    def start_step(self, model: Any, step: StepContext) -> None:
+        """Run on every process before the step's first iteration, but not when it resumes."""
 
     def select_training_data(self, step_dataset: StepDataset) -> StepDataset:
         """Return the data to train on. This runs after `start_step`, and again on resuming."""
@@ -124,17 +113,12 @@ class Method(nn.Module):
     def update_state(self, lesson: Lesson, student: QueryOutputs) -> None:
         """Run once for each micro-batch of this process, after the optimizer's update."""
 
-    def finish_step(self, model: "ContinualMask2Former", step: StepContext) -> None:
-        """Run on every process after the step's last iteration, before `model` is saved.
-
-        The default collects the class statistics of the base step, whose backbone is now final.
-        """
-        if not step.index:
-            collect_statistics(model, step)
+    def finish_step(self, model: Any, step: StepContext) -> None:
+        """Run on every process after the step's last iteration, before `model` is saved."""
 
     def refine_prediction(
         self,
-        model: "ContinualMask2Former",
+        model: Any,
         prediction: QueryPredictions,
         features: PixelDecoderOutput,
     ) -> tuple[QueryPredictions, Tensor]:
@@ -165,6 +149,11 @@ def build_method(cfg: CfgNode) -> Method:
     if cfg.MODEL.MASK_FORMER.RECIPE not in method_class.recipes:
         recipes = " or ".join(method_class.recipes)
         raise InputError(f"CONT.METHOD {cfg.CONT.METHOD} needs MODEL.MASK_FORMER.RECIPE {recipes}")
+    if method_class.trains_own_head and len(cfg.MODEL.CLASSES) > 1:
+        raise InputError(
+            f"CONT.METHOD {cfg.CONT.METHOD} has a head for each step, which this config does not "
+            "describe; train with the adapt command, and use the config of its checkpoint"
+        )
     is_active = len(cfg.MODEL.CLASSES) > 1 or method_class.runs_in_base_step
     return method_class(cfg) if is_active else Method()
 

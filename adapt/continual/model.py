@@ -13,21 +13,23 @@ from typing import Any, Self
 
 import torch
 from detectron2.config import CfgNode, configurable
-from detectron2.modeling import META_ARCH_REGISTRY
+from detectron2.modeling import META_ARCH_REGISTRY, Backbone
 from torch import Tensor, nn
 
-from adapt.continual.frozen_base import (
-    BaseDecoder,
-    FrozenDecoders,
+from adapt.continual.decoders import (
+    DecoderOutput,
     build_base_decoder,
     build_step_decoder,
     fuse_decoders,
+    run_base_decoder,
+    run_decoder,
 )
 from adapt.continual.method import Lesson, Method, build_method
 from adapt.continual.statistics import DESCRIPTOR_NAMES, MASK_STRIDE, ClassStatistics
 from adapt.errors import InputError
 from adapt.modeling.inputs import BatchedInputs, get_replay_mask, prepare_targets
-from adapt.modeling.mask2former import Mask2Former, set_derived_keys
+from adapt.modeling.mask2former import Mask2Former
+from adapt.modeling.segmenter import set_derived_keys
 from adapt.modeling.state_dict import (
     add_prefix,
     expand_tensors,
@@ -59,7 +61,7 @@ class ContinualMask2Former(Mask2Former):
         *,
         method: Method,
         teacher: MaskedTransformerDecoder | None,
-        base_decoder: BaseDecoder | None,
+        base_decoder: MaskedTransformerDecoder | None,
         vote_iou: float,
         is_base_step: bool,
         **kwargs: Any,
@@ -68,6 +70,8 @@ class ContinualMask2Former(Mask2Former):
         self.method, self.teacher, self.base_decoder = method, teacher, base_decoder
         self.vote_iou, self.is_base_step = vote_iou, is_base_step
         self.descriptor_names = getattr(self.backbone, "descriptor_names", DESCRIPTOR_NAMES)
+        shapes = self.backbone.output_shape()
+        self.pool_sizes = [shapes[name].stride // MASK_STRIDE for name in self.descriptor_names]
         self.statistics: ClassStatistics | None = None  # loaded or collected, never configured
         if vote_iou < 1 and self.decoder.recipe.use_softmax_masks:
             raise InputError("CONT.VOTE_IOU needs sigmoid masks, which this recipe does not have")
@@ -83,12 +87,17 @@ class ContinualMask2Former(Mask2Former):
 
     @classmethod
     def from_config(
-        cls, cfg: CfgNode, decoder: MaskedTransformerDecoder | None = None
+        cls,
+        cfg: CfgNode,
+        decoder: MaskedTransformerDecoder | None = None,
+        backbone: Backbone | None = None,
+        pixel_decoder: nn.Module | None = None,
     ) -> dict[str, Any]:
         set_derived_keys(cfg)
         method, step = build_method(cfg), len(cfg.MODEL.CLASSES) - 1
         has_teacher = step > 0 and method.uses_teacher
-        return super().from_config(cfg, decoder or build_step_decoder(cfg, method, step)) | {
+        decoder = decoder or build_step_decoder(cfg, method, step)
+        return super().from_config(cfg, decoder, backbone, pixel_decoder) | {
             "method": method,
             "teacher": build_step_decoder(cfg, method, step - 1) if has_teacher else None,
             "base_decoder": build_base_decoder(cfg, method),
@@ -115,11 +124,6 @@ class ContinualMask2Former(Mask2Former):
             strip_prefix(previous_weights, f"{name}.")
             for name in ("decoder", "base_decoder", "method", "statistics")
         )
-        is_frozen_base = isinstance(self.base_decoder, FrozenDecoders)
-        if is_frozen_base and not strip_prefix(base_decoder, "decoder."):  # frozen in this step
-            base_decoder = add_prefix(decoder, "decoder.") | add_prefix(
-                base_decoder, "base_decoder."
-            )
         weights_by_module = {
             "decoder": self.decoder.expand_state_dict(decoder),
             "method": expand_tensors(method, self.method.state_dict()),
@@ -137,14 +141,13 @@ class ContinualMask2Former(Mask2Former):
 
     def load_weights(self, weights: Mapping[str, Tensor], source: object) -> None:
         """Load every tensor or raise `InputError`. `weights` may lack class statistics."""
-        self._allocate_buffers(weights)
+        self.allocate_buffers(weights)
         load_state_dict_strict(self, weights, source)
 
     def build_statistics(self, num_classes: int) -> ClassStatistics:
         shapes = self.backbone.output_shape()
         channels = [shapes[name].channels for name in self.descriptor_names]
-        pool_sizes = [shapes[name].stride // MASK_STRIDE for name in self.descriptor_names]
-        return ClassStatistics(num_classes, channels, pool_sizes)
+        return ClassStatistics(num_classes, channels, self.pool_sizes)
 
     def remove_teacher(self) -> None:
         self.teacher = self.teacher_trunk = None
@@ -199,9 +202,8 @@ class ContinualMask2Former(Mask2Former):
         names = self.descriptor_names if uses_maps else ()
         return replace(self.pixel_decoder(maps), backbone_maps=tuple(maps[name] for name in names))
 
-    def predict(self, features: PixelDecoderOutput) -> tuple[QueryPredictions, Tensor]:
-        fusion = self.method.fusion
-        return fuse_decoders(self.decoder, self.base_decoder, fusion, features, self.vote_iou)
+    def predict(self, features: PixelDecoderOutput) -> DecoderOutput:
+        return self._fuse_with_base_decoder(self.decoder, features, self.vote_iou)
 
     def refine_prediction(
         self, prediction: QueryPredictions, features: PixelDecoderOutput
@@ -214,6 +216,15 @@ class ContinualMask2Former(Mask2Former):
             module.eval()  # batch norms would otherwise update their running statistics
         return self
 
+    def _fuse_with_base_decoder(
+        self, decoder: MaskedTransformerDecoder, features: PixelDecoderOutput, vote_iou: float
+    ) -> DecoderOutput:
+        output, fusion = run_decoder(decoder, features, vote_iou), self.method.fusion
+        if self.base_decoder is None or fusion is None:
+            return output
+        base_output = run_base_decoder(self.base_decoder, features, vote_iou)
+        return fuse_decoders(base_output, output, fusion)
+
     def _run_teacher(
         self, features: PixelDecoderOutput
     ) -> tuple[QueryPredictions | None, Tensor, QueryOutputs | None]:
@@ -223,8 +234,7 @@ class ContinualMask2Former(Mask2Former):
             return None, features.mask_features, None
         outputs = teacher(teacher.adapt_features(features)) if method.uses_teacher_outputs else None
         if method.fuses_teacher:  # with the method's `vote_iou`: CONT.VOTE_IOU is for inference
-            base_decoder, vote_iou = self.base_decoder, method.vote_iou
-            return *fuse_decoders(teacher, base_decoder, method.fusion, features, vote_iou), outputs
+            return *self._fuse_with_base_decoder(teacher, features, method.vote_iou), outputs
         features = teacher.adapt_features(features)
         prediction = teacher.get_predictions(outputs) if outputs else teacher.predict(features)
         return prediction, features.mask_features, outputs
@@ -233,7 +243,7 @@ class ContinualMask2Former(Mask2Former):
         previous_modules = self.teacher, self.teacher_trunk, self.base_decoder
         return [*self.method.frozen(self), *(m for m in previous_modules if m is not None)]
 
-    def _allocate_buffers(self, weights: Mapping[str, Tensor]) -> None:
+    def allocate_buffers(self, weights: Mapping[str, Tensor]) -> None:
         """Give the buffers whose shapes no config determines the shapes that `weights` has."""
         resize_empty_buffers(self.method, strip_prefix(weights, "method."))
         counts = weights.get("statistics.counts")
@@ -244,7 +254,7 @@ class ContinualMask2Former(Mask2Former):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         """Let `load_state_dict`, and so Detectron2's checkpointer, load those buffers too."""
-        self._allocate_buffers(strip_prefix(state_dict, prefix))
+        self.allocate_buffers(strip_prefix(state_dict, prefix))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 

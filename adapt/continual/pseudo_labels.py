@@ -22,13 +22,11 @@ class PseudoLabelling(Method):
     """The base class of methods whose targets include the teacher's segments."""
 
     uses_teacher = True
-    allowed_classes: Tensor | None  # see `add_pseudo_labels`
     min_visible_ratio = 0.0  # see `add_pseudo_labels`
 
     @configurable
     def __init__(self, *, use_pseudo_labels: bool, pseudo_threshold: float) -> None:
         self.use_pseudo_labels, self.pseudo_threshold = use_pseudo_labels, pseudo_threshold
-        self.register_buffer("allowed_classes", None, persistent=False)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -41,8 +39,13 @@ class PseudoLabelling(Method):
     def targets(self, lesson: Lesson, teacher_masks: LazyMaskBatch | None) -> TargetBatch:
         if not self.use_pseudo_labels or teacher_masks is None:
             return lesson.targets
-        options = self.pseudo_threshold, self.allowed_classes, self.min_visible_ratio
-        return add_pseudo_labels(lesson.targets, lesson.teacher_scores, teacher_masks, *options)
+        return add_pseudo_labels(
+            lesson.targets,
+            lesson.teacher_scores,
+            teacher_masks,
+            self.pseudo_threshold,
+            self.min_visible_ratio,
+        )
 
 
 def add_pseudo_labels(
@@ -50,7 +53,6 @@ def add_pseudo_labels(
     probabilities: Tensor,
     masks: LazyMaskBatch,
     threshold: float = 0.0,
-    allowed_classes: Tensor | None = None,
     min_visible_ratio: float = 0.0,
 ) -> TargetBatch:
     """Return `targets` with the teacher's segments appended, so that N grows by Q.
@@ -59,15 +61,12 @@ def add_pseudo_labels(
         probabilities: The teacher's class probabilities [B, Q, K' + 1].
         masks: The teacher's masks, at the size of the targets.
         threshold: The score that a query must exceed.
-        allowed_classes: [K' + 1] or longer. Other classes take pixels, but become no labels.
         min_visible_ratio: The fraction of a query's mask that its segment must exceed.
     """
     segment_map, classes, num_targets = targets
     is_unlabeled = segment_map == 0
     teacher = assign_queries(probabilities, masks, threshold, is_unlabeled)
     is_accepted = teacher.overlap_ratios > MIN_OVERLAP_RATIO
-    if allowed_classes is not None:
-        is_accepted &= allowed_classes[teacher.classes]
     is_accepted &= teacher.visible_ratios > min_visible_ratio
     ids = (num_targets[:, None] + is_accepted.cumsum(1)) * is_accepted
     # Rejected queries have id 0, so they write to a leading column that is then dropped.

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 DESCRIPTOR_NAMES = "res3", "res4", "res5"
 MASK_STRIDE = 4
 POOL_SIZES = 2, 4, 8  # each map's stride over that of the mask features
+CELL_POOL_SIZE = 4
 SHRINKAGE = 0.5  # of the mean variance, added to the covariance's diagonal
 TEMPERATURE = 4.0  # descriptors are not Gaussian, so the discriminant's raw logits are too extreme
 MASKED_LOGIT = -1e9  # a softmax over -inf alone would be NaN
@@ -36,6 +37,20 @@ def pool_descriptors(
     for pool_size, feature_map in zip(pool_sizes, backbone_maps, strict=True):
         sums = F.avg_pool2d(masks, pool_size).flatten(2) @ feature_map.float().flatten(2).mT
         parts.append(F.normalize(sums, dim=-1))
+    return torch.cat(parts, dim=-1) / len(parts) ** 0.5
+
+
+def compute_cell_descriptors(
+    backbone_maps: Sequence[Tensor], pool_sizes: Sequence[int] = POOL_SIZES
+) -> Tensor:
+    """Return descriptors [B, h, w, D] of the cells at stride 16, which on a ViT are the tokens."""
+    parts = []
+    for pool_size, feature_map in zip(pool_sizes, backbone_maps, strict=True):
+        if pool_size < CELL_POOL_SIZE:
+            feature_map = F.avg_pool2d(feature_map, CELL_POOL_SIZE // pool_size)
+        elif pool_size > CELL_POOL_SIZE:
+            feature_map = F.interpolate(feature_map, scale_factor=pool_size // CELL_POOL_SIZE)
+        parts.append(F.normalize(feature_map.float().permute(0, 2, 3, 1), dim=-1))
     return torch.cat(parts, dim=-1) / len(parts) ** 0.5
 
 
@@ -67,8 +82,7 @@ class ClassStatistics(nn.Module):
     def add_classes(self, classes: range, descriptors: Tensor, labels: Tensor) -> Self:
         """Return a copy on the CPU that also has `classes`. Any skipped class is missing.
 
-        `descriptors` [n, D] and `labels` [n] are all the segments of those classes, and any further
-        segments of earlier ones.
+        `descriptors` [n, D] and `labels` [n] are all the segments of those classes.
         """
         result = type(self)(classes.stop, self.map_channels, self.pool_sizes)
         result.is_missing[classes.start :] = False
@@ -76,7 +90,9 @@ class ClassStatistics(nn.Module):
             getattr(result, name)[: len(buffer)] = buffer.cpu()
         for label in labels.unique().tolist():
             rows = descriptors[labels == label]
-            result._add_segments(label, rows)
+            result.counts[label], result.means[label] = len(rows), rows.mean(0)
+            deviations = rows - result.means[label]
+            result.scatter.addmm_(deviations.T, deviations)
             # Leaving each segment out of the mean gives the similarity of an unseen segment.
             similarities = (
                 self._get_directions(rows) * self._get_directions(rows.sum(0) - rows)
@@ -100,40 +116,18 @@ class ClassStatistics(nn.Module):
         stds = self.similarity_stds.clamp(min=MIN_SIMILARITY_STD)
         return (similarities - self.similarity_means) / stds
 
-    def estimate_confusion(self) -> Tensor:
-        """Return [K, K]: the probability that a segment of one class is classified as another.
-
-        It is the error of the two-class discriminant between Gaussians, at the temperature that
-        inference uses, and 0 on the diagonal and for classes without statistics.
-        """
-        logits = self.compute_logits(self.means)
-        margins = logits.diagonal()[:, None] - logits  # half the squared Mahalanobis distance
-        errors = torch.special.ndtr(-(margins.clamp(min=0) / 2).sqrt())
-        return errors.where(self.counts[:, None] > 0, 0).fill_diagonal_(0)
-
     def _get_directions(self, descriptors: Tensor) -> Tensor:
         """Return the last map's part, normalized. Earlier maps separate classes too little."""
         return F.normalize(descriptors[..., -self.map_channels[-1] :], dim=-1)
 
-    def _add_segments(self, label: int, descriptors: Tensor) -> None:
-        """Merge the count, mean and scatter of `descriptors` [n, D] into those of one class."""
-        mean, fraction = (
-            descriptors.mean(0),
-            len(descriptors) / (len(descriptors) + self.counts[label]),
-        )
-        shift = mean - self.means[label]
-        deviations = torch.cat(
-            [descriptors - mean, (self.counts[label] * fraction).sqrt() * shift[None]]
-        )
-        self.scatter.addmm_(deviations.T, deviations)
-        self.means[label] += fraction * shift
-        self.counts[label] += len(descriptors)
-        self.is_missing[label] = False
-
     def _fit_discriminant(self) -> None:
         covariance = self.scatter.double() / self.counts.sum().clamp(min=1)
-        variances = covariance.diagonal()
-        variances += SHRINKAGE * variances.mean() + MIN_VARIANCE
-        weight = torch.linalg.solve(covariance, self.means.double().T).T / TEMPERATURE
-        self.discriminant_weight.copy_(weight)
-        self.discriminant_bias.copy_(-0.5 * (weight * self.means).sum(-1))
+        self.discriminant_weight, self.discriminant_bias = fit_discriminant(self.means, covariance)
+
+
+def fit_discriminant(means: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a linear discriminant's weight [K, D] and bias [K]. This changes `covariance`."""
+    variances = covariance.diagonal()
+    variances += SHRINKAGE * variances.mean() + MIN_VARIANCE
+    weight = torch.linalg.solve(covariance, means.double().T).T / TEMPERATURE
+    return weight.float().contiguous(), -0.5 * (weight * means).sum(-1).float()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import chain
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,18 +11,16 @@ import torch.nn.functional as F
 from detectron2.utils import comm
 from torch import Tensor
 
+from adapt.continual.model import ContinualMask2Former
 from adapt.continual.statistics import MASK_STRIDE, pool_descriptors
 from adapt.continual.step_context import StepContext
 from adapt.modeling.inputs import prepare_targets
-
-if TYPE_CHECKING:
-    from adapt.continual.model import ContinualMask2Former
 
 SEGMENTS_PER_CHUNK = 64  # bounds the memory of one image's masks
 
 
 @torch.no_grad()
-def collect_statistics(model: "ContinualMask2Former", step: StepContext) -> None:
+def collect_statistics(model: ContinualMask2Former, step: StepContext) -> None:
     """Add the step's classes to `model.statistics`. The backbone must not train afterwards."""
     statistics = model.statistics or model.build_statistics(0)
     was_training = model.training
@@ -44,7 +42,7 @@ def collect_statistics(model: "ContinualMask2Former", step: StepContext) -> None
 
 
 def _compute_descriptors(
-    model: "ContinualMask2Former", example: dict[str, Any], pool_sizes: Sequence[int]
+    model: ContinualMask2Former, example: dict[str, Any], pool_sizes: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
     """Return the descriptors [n, D] and labels [n] of the segments with `selected_labels`."""
     feature_maps = model.backbone(model.preprocess_image([example]))

@@ -57,10 +57,11 @@ class InferenceMapper:
     dataset: PanopticDataset
     min_size: int
     max_size: int
+    head_limits: Sequence[tuple[int, int]] = ()
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         image = read_image(self.dataset.get_image_path(index))
-        example = build_inference_input(image, self.min_size, self.max_size)
+        example = build_inference_input(image, self.min_size, self.max_size, self.head_limits)
         return example | {"image_id": self.dataset.image_ids[index]}
 
 
@@ -101,14 +102,21 @@ def collate_examples(
     ]
 
 
-def build_inference_input(image: RGBImage, min_size: int, max_size: int) -> dict[str, Any]:
+def build_inference_input(
+    image: RGBImage, min_size: int, max_size: int, head_limits: Sequence[tuple[int, int]] = ()
+) -> dict[str, Any]:
     """Return the resized `image` [3, H, W] with its original `height` and `width`.
 
-    The short side becomes `min_size`, unless the long side would then exceed `max_size`.
+    The short side becomes `min_size`, unless the long side would then exceed `max_size`. For each
+    other such pair in `head_limits`, `resized_images` has the image at that size.
     """
     height, width = image.shape[:2]
-    resized = resize_image(image, get_resized_shape((height, width), min_size, max_size))
-    return {"image": _convert_to_tensor(resized), "height": height, "width": width}
+    images = {
+        limits: _convert_to_tensor(resize_image(image, get_resized_shape((height, width), *limits)))
+        for limits in {(min_size, max_size), *head_limits}
+    }
+    example = {"image": images.pop((min_size, max_size)), "height": height, "width": width}
+    return example | ({"resized_images": images} if images else {})
 
 
 def _convert_to_tensor(image: RGBImage) -> Tensor:

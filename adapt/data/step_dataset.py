@@ -86,6 +86,12 @@ class StepDataset:
         result.image_indices = np.asarray(image_indices, np.int64)
         return result
 
+    def use_own_labels(self) -> Self:
+        """Return a copy for a classifier that has only the step's classes."""
+        result = copy.copy(self)
+        result.current_labels, result.class_offset = np.arange(len(self.current_labels)), 0
+        return result
+
     def add_replay_samples(self, samples: Sequence[ReplaySample]) -> Self:
         """Return a copy that also trains on `samples`, whose tensors must be on the CPU."""
         for image, (segment_map, _) in samples:

@@ -4,40 +4,38 @@ from collections.abc import Mapping
 from typing import Any
 
 from detectron2.config import CfgNode
-from detectron2.modeling import META_ARCH_REGISTRY
 
-import adapt.methods  # noqa: F401  (registers the methods and models)
 from adapt.checkpoint.integrity import limit_parameters
 from adapt.checkpoint.serialization import Checkpoint
-from adapt.config import merge_config_values
 from adapt.continual import ContinualMask2Former
+from adapt.continual.build import get_model_class
 from adapt.errors import InputError
+from adapt.methods.adapt_plus import MultiHeadMask2Former
+from adapt.steps import MULTI_HEAD_ARCHITECTURE, override_config
 from adapt.utils.env import resolve_device
 
+Model = ContinualMask2Former | MultiHeadMask2Former
 
-def build_model(cfg: CfgNode) -> ContinualMask2Former:
+
+def build_model(cfg: CfgNode) -> Model:
     """Return a model with initial weights, on MODEL.DEVICE. `cfg` does not change."""
     mask_former_cfg, backbone_cfg = cfg.MODEL.MASK_FORMER, cfg.MODEL.BACKBONE
     if mask_former_cfg.HIDDEN_DIM % mask_former_cfg.NHEADS:
         raise InputError("MODEL.MASK_FORMER.NHEADS must divide MODEL.MASK_FORMER.HIDDEN_DIM")
     if backbone_cfg.FREEZE_AT and backbone_cfg.NAME in ("Swin", "Timm"):
         raise InputError(f"MODEL.BACKBONE.FREEZE_AT must be 0 for {backbone_cfg.NAME}")
-    architecture = dict(META_ARCH_REGISTRY).get(cfg.MODEL.META_ARCHITECTURE, object)
-    if not issubclass(architecture, ContinualMask2Former):
-        raise InputError("MODEL.META_ARCHITECTURE must be ContinualMask2Former or a subclass of it")
-    model: ContinualMask2Former = architecture(cfg.clone())
+    has_heads = cfg.MODEL.META_ARCHITECTURE == MULTI_HEAD_ARCHITECTURE
+    model: Model = (MultiHeadMask2Former if has_heads else get_model_class(cfg))(cfg.clone())
     return model.to(resolve_device(cfg.MODEL.DEVICE))
 
 
-def load_model(
-    checkpoint: Checkpoint, overrides: Mapping[str, Any] | None = None
-) -> ContinualMask2Former:
+def load_model(checkpoint: Checkpoint, overrides: Mapping[str, Any] | None = None) -> Model:
     """Return the checkpoint's model in eval mode, with config `overrides` by dotted key."""
-    cfg = checkpoint.cfg.clone()
-    merge_config_values(cfg, overrides or {}, "the arguments")
+    cfg = override_config(checkpoint.cfg, overrides or {}, "the arguments")
     with limit_parameters(checkpoint.weights, checkpoint.path):
         model = build_model(cfg)
-    if checkpoint.trainer is None:
+    has_teacher = any(key.startswith("teacher") for key in checkpoint.weights)
+    if isinstance(model, ContinualMask2Former) and not has_teacher:
         model.remove_teacher()
     model.load_weights(checkpoint.weights, checkpoint.path)
     return model.eval()

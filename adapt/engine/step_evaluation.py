@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from detectron2.evaluation import DatasetEvaluators, inference_context
 from detectron2.utils import comm
 
 from adapt import __version__
+from adapt.checkpoint.heads import split_heads
 from adapt.checkpoint.serialization import Checkpoint
-from adapt.config import select_config_values
-from adapt.config_keys import DEVICE_KEYS, EVALUATION_KEYS, INFERENCE_KEYS
+from adapt.config import select_config_values, select_scope
+from adapt.config_keys import Scope
 from adapt.continual.method import get_method_class
 from adapt.data.build import MappedDataLoader, group_test_batches
 from adapt.data.dataset import PanopticDataset
@@ -27,8 +29,9 @@ from adapt.engine.build import load_model
 from adapt.engine.token_cache import enable_token_cache
 from adapt.evaluation.build import build_evaluators
 from adapt.evaluation.class_groups import METRIC_NAMES
-from adapt.modeling import Mask2Former
+from adapt.modeling.segmenter import Segmenter
 from adapt.run_directory import WEIGHTS_KEY, RunDirectory
+from adapt.steps import apply_run_configs, get_size_limits, list_size_limits, read_steps
 from adapt.utils.env import describe_device, get_num_workers, resolve_device
 from adapt.utils.progress import create_progress_bar
 from adapt.utils.threads import map_in_threads
@@ -46,17 +49,17 @@ class StepEvaluator:
         self.panoptic_evaluator, others = build_evaluators(cfg, dataset, output_directory)
         self.evaluator = DatasetEvaluators([self.panoptic_evaluator, *others])
 
-    def __call__(self, model: Mask2Former) -> dict[str, Any]:
+    def __call__(self, model: Segmenter) -> dict[str, Any]:
         """Return the evaluators' results on the main process, and an empty dict on the others."""
         outputs = self.panoptic_evaluator.plan_outputs() if comm.is_main_process() else None
         with outputs.replace_files() if outputs else nullcontext():
             comm.synchronize()  # no process writes until the earlier files are deleted
             return self._evaluate_model(model)
 
-    def build_model(self, checkpoint: Checkpoint) -> Mask2Former:
+    def build_model(self, checkpoint: Checkpoint) -> Segmenter:
         """Return the checkpoint's model with the inference and device keys of this config."""
-        overrides = select_config_values(self.cfg, [*INFERENCE_KEYS, *DEVICE_KEYS])
-        return load_model(checkpoint, overrides)
+        run_configs = [step.cfg for step in read_steps(self.cfg)]
+        return load_model(replace(checkpoint, cfg=apply_run_configs(checkpoint.cfg, run_configs)))
 
     def evaluate_and_save(
         self, checkpoint: Checkpoint, run: RunDirectory, reuse: bool
@@ -66,9 +69,7 @@ class StepEvaluator:
         With `reuse`, an existing entry for the same weights, data and config is returned instead.
         """
         cfg, step = self.cfg, self.cfg.CONT.TASK
-        current_keys = [*EVALUATION_KEYS, *DEVICE_KEYS] + ([] if step else ["CONT.METHOD"])
-        config = select_config_values(checkpoint.cfg) | select_config_values(cfg, current_keys)
-        del config["MODEL.CLASSES"]
+        config = _describe_config(checkpoint.cfg, cfg)
         sources = {WEIGHTS_KEY: checkpoint.digest, **self.fingerprint.compute_digests()}
         reuse = reuse and (run.get_inference_directory(step) / "panoptic.json").is_file()
         entry = run.load_step_result(step) if reuse else None
@@ -101,9 +102,10 @@ class StepEvaluator:
                 logger.info("Step %d %s: %s", step, METRIC_NAMES[metric], ", ".join(scores))
         return entry
 
-    def _evaluate_model(self, model: Mask2Former) -> dict[str, Any]:
+    def _evaluate_model(self, model: Segmenter) -> dict[str, Any]:
         cfg, num_workers = self.cfg, get_num_workers(self.cfg)
-        mapper = InferenceMapper(self.dataset, cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST)
+        head_limits = list_size_limits(read_steps(cfg))
+        mapper = InferenceMapper(self.dataset, *get_size_limits(cfg), head_limits)
         # Batches are formed before they are distributed, so they do not depend on the world size.
         local_batches = group_test_batches(mapper)[comm.get_rank() :: comm.get_world_size()]
         loader = MappedDataLoader(mapper, local_batches, num_workers)
@@ -117,12 +119,28 @@ class StepEvaluator:
         return dict(self.evaluator.evaluate())
 
 
+def _describe_config(trained_cfg: CfgNode, cfg: CfgNode) -> dict[str, Any]:
+    """Return the values that a model was trained with, and those that `cfg` scores it with."""
+    config = select_config_values(trained_cfg)
+    config |= select_scope(cfg, Scope.PREDICTION | Scope.EVALUATION)
+    if not cfg.CONT.TASK:  # a base model may be another method's
+        config["CONT.METHOD"] = cfg.CONT.METHOD
+    del config["MODEL.CLASSES"]
+    config["MODEL.STEPS"] = [
+        {k: v for k, v in select_scope(step.cfg, Scope.INFERENCE).items() if v != config[k]}
+        for step in read_steps(cfg)
+    ]
+    return config
+
+
 def _count_stored_bytes(checkpoint: Checkpoint) -> int:
-    """Return the size of what a method keeps between steps, besides the trunk and its decoder."""
-    weights = checkpoint.weights
+    """Return the size of what a method keeps between steps, besides the trunk and one head."""
+    _, (first_head, *other_heads) = split_heads(checkpoint)
     prefixes: tuple[str, ...] = ("base_decoder.", "method.")
     # Every method with a frozen trunk stores statistics, so that ADAPT+ can continue from it.
-    if get_method_class(checkpoint.cfg.CONT.METHOD).uses_backbone_maps:
+    if other_heads or get_method_class(checkpoint.cfg.CONT.METHOD).uses_backbone_maps:
         prefixes += ("statistics.",)
-    num_bytes = sum(tensor.nbytes for key, tensor in weights.items() if key.startswith(prefixes))
-    return num_bytes + int(weights.get("method.external_bytes", 0))
+    tensors = [tensor for key, tensor in first_head.weights.items() if key.startswith(prefixes)]
+    tensors += [tensor for head in other_heads for tensor in head.weights.values()]
+    external_bytes = int(first_head.weights.get("method.external_bytes", 0))
+    return sum(tensor.nbytes for tensor in tensors) + external_bytes

@@ -2,11 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from detectron2.config import CfgNode
 from detectron2.engine import HookBase
 from detectron2.engine.hooks import PeriodicWriter
@@ -15,16 +13,15 @@ from detectron2.utils.events import CommonMetricPrinter, JSONWriter, Tensorboard
 from detectron2.utils.file_io import PathManager
 
 from adapt.checkpoint.compatibility import check_resumable
-from adapt.checkpoint.integrity import limit_parameters
-from adapt.checkpoint.pretrained import load_backbone_weights
 from adapt.checkpoint.serialization import Checkpoint, load_checkpoint, save_checkpoint
-from adapt.continual import ContinualMask2Former, StepContext
-from adapt.continual.method import get_method_class
+from adapt.continual import StepContext
+from adapt.continual.statistics_collection import collect_statistics
 from adapt.data.fingerprints import LABELS_KEY, Fingerprint
 from adapt.data.step_dataset import StepDataset
-from adapt.engine.build import build_model
+from adapt.engine.build import Model
 from adapt.engine.hooks import PeriodicCallback, ProgressBarHook
-from adapt.engine.iteration import derive_seed
+from adapt.engine.initialization import StepInputs, initialize_model
+from adapt.engine.planning import plan_head
 from adapt.engine.preemption import PreemptionHook
 from adapt.engine.solver import get_max_iter
 from adapt.engine.step_evaluation import StepEvaluator
@@ -32,6 +29,7 @@ from adapt.engine.token_cache import enable_token_cache, uses_token_cache
 from adapt.engine.trackers import build_trackers
 from adapt.engine.trainer import Trainer
 from adapt.errors import InputError
+from adapt.methods.adapt_plus import MultiHeadMask2Former
 from adapt.run_directory import RunDirectory
 from adapt.utils.env import describe_device
 
@@ -43,19 +41,20 @@ PathManager.set_logging(False)  # iopath's telemetry logger prints a traceback
 def train_continual_step(
     cfg: CfgNode,
     run: RunDirectory,
-    step_dataset: StepDataset,
-    initial_checkpoint: Checkpoint | None,
+    inputs: StepInputs,
     evaluator: StepEvaluator | None,
     resume: bool,
+    select_config: Callable[[Checkpoint], CfgNode] | None = None,
 ) -> Checkpoint:
-    """Train the step CONT.TASK in `run`, and return its final checkpoint.
+    """Train the last step of `cfg`, from `plan_step`, and return its final checkpoint.
 
     Args:
-        initial_checkpoint: The previous step's model or, in the base step, optional weights.
         evaluator: Runs every TEST.EVAL_PERIOD iterations.
         resume: Whether to continue an unfinished step and return a finished one unchanged. If
             false, an existing checkpoint raises `InputError`.
+        select_config: Returns the config to save the trained model with.
     """
+    step_dataset, initial_checkpoint = inputs.step_dataset, inputs.checkpoint
     step = cfg.CONT.TASK
     final_path, last_path = run.get_final_checkpoint_path(step), run.get_last_checkpoint_path(step)
     fingerprint = Fingerprint(step_dataset.dataset, step_dataset.image_indices)
@@ -81,38 +80,68 @@ def train_continual_step(
 
     if comm.is_main_process():
         run.delete_results_from(step)
-    model = _initialize_model(cfg, initial_checkpoint, resume_checkpoint)
+    model = initialize_model(cfg, inputs, resume_checkpoint)
+
+    def save_last_checkpoint(trainer_state: dict[str, Any]) -> None:
+        save_checkpoint(last_path, cfg, model.state_dict(), sources, trainer_state)
+
+    def save_final_checkpoint() -> None:
+        checkpoint = Checkpoint(final_path, cfg, model.state_dict(), "", sources, None)
+        final_cfg = select_config(checkpoint) if select_config else cfg
+        save_checkpoint(final_path, final_cfg, checkpoint.weights, sources)
+        last_path.unlink(missing_ok=True)
+
+    callbacks = _Callbacks(
+        save_last_checkpoint,
+        save_final_checkpoint,
+        lambda: evaluator(model) if evaluator else {},
+    )
     with enable_token_cache(cfg, model), fingerprint.record_on_error(run.invalid_files_path):
         trainer_state = resume_checkpoint.trainer if resume_checkpoint else None
-        _train_model(cfg, run, model, step_dataset, evaluator, sources, trainer_state)
+        step_directory = run.get_step_directory(step)
+        _train_model(cfg, model, step_dataset, step_directory, trainer_state, callbacks)
     return load_checkpoint(final_path)
+
+
+class _Callbacks(NamedTuple):
+    save_last_checkpoint: Callable[[dict[str, Any]], None]  # takes the trainer's state
+    save_final_checkpoint: Callable[[], None]
+    evaluate_model: Callable[[], dict[str, Any]]
 
 
 def _train_model(
     cfg: CfgNode,
-    run: RunDirectory,
-    model: ContinualMask2Former,
+    model: Model,
     step_dataset: StepDataset,
-    evaluator: StepEvaluator | None,
-    sources: dict[str, str],
+    step_directory: Path,
     trainer_state: dict[str, Any] | None,
+    callbacks: _Callbacks,
 ) -> None:
     """Run the method's step hooks and the remaining iterations, and save the final checkpoint."""
+    step, head_cfg = cfg.CONT.TASK, cfg
+    if isinstance(model, MultiHeadMask2Former):
+        head, head_cfg = model.get_head(-1), plan_head(cfg)
+        step_dataset = step_dataset.use_own_labels()
+    else:
+        head = model
     # A padded image equals its first training view, whose tokens may be cached.
-    pad_size = cfg.INPUT.IMAGE_SIZE if uses_token_cache(cfg, model) else 0
-    step, context = cfg.CONT.TASK, StepContext(cfg, step_dataset, get_max_iter(cfg), pad_size)
-    step_directory, last_path = run.get_step_directory(step), run.get_last_checkpoint_path(step)
+    pad_size = cfg.INPUT.IMAGE_SIZE if uses_token_cache(cfg, head) else 0
+    context = StepContext(head_cfg, step_dataset, get_max_iter(cfg), pad_size)
     if trainer_state is None:
-        model.method.start_step(model, context)
-    training_data = model.method.select_training_data(step_dataset)
-    trainer = Trainer(cfg, model, training_data, step_directory, trainer_state)
+        if step and (head is not model or head.trunk_is_frozen):
+            collect_statistics(head, context)
+        if isinstance(model, MultiHeadMask2Former):
+            model.fit_discriminant()
+        head.method.start_step(head, context)
+    training_data = head.method.select_training_data(step_dataset)
+    trainer = Trainer(head_cfg, head, training_data, step_directory, trainer_state)
     _log_step_summary(cfg, trainer)
 
     def save_last_checkpoint() -> None:
-        save_checkpoint(last_path, cfg, model.state_dict(), sources, trainer.state_dict())
+        callbacks.save_last_checkpoint(trainer.state_dict())
 
     def evaluate_model() -> None:
-        results = evaluator(model).get("pq", {}) if evaluator else {}
+        results = callbacks.evaluate_model().get("pq", {})
         scalars = {f"pq/{group}": pq for group, pq in results.items() if pq is not None}
         trainer.storage.put_scalars(**scalars, smoothing_hint=False)
 
@@ -121,37 +150,12 @@ def _train_model(
     trainer.register_hooks([preemption_hook, *hooks])
     with preemption_hook.catch_signals():
         trainer.fit()
-        model.method.finish_step(model, context)
+        if not step:  # the backbone is now final
+            collect_statistics(head, context)
+        head.method.finish_step(head, context)
         if comm.is_main_process():
-            save_checkpoint(run.get_final_checkpoint_path(step), cfg, model.state_dict(), sources)
-            last_path.unlink(missing_ok=True)
+            callbacks.save_final_checkpoint()
         comm.synchronize()
-
-
-def _initialize_model(
-    cfg: CfgNode, initial_checkpoint: Checkpoint | None, resume_checkpoint: Checkpoint | None
-) -> ContinualMask2Former:
-    """Build the model and load its weights. This sets the keys of `cfg` that a checkpoint fixes."""
-    checkpoint = resume_checkpoint or initial_checkpoint
-    if checkpoint:
-        cfg.MODEL.FROZEN_STEPS = checkpoint.cfg.MODEL.FROZEN_STEPS
-        cfg.MODEL.FROZEN_METHOD = checkpoint.cfg.MODEL.FROZEN_METHOD
-    if initial_checkpoint and cfg.CONT.TASK:
-        method_class = get_method_class(cfg.CONT.METHOD)
-        method_class.configure_step(cfg, initial_checkpoint.cfg, initial_checkpoint.weights)
-    torch.manual_seed(derive_seed(cfg.SEED, cfg.CONT.TASK))
-    with limit_parameters(checkpoint.weights, checkpoint.path) if checkpoint else nullcontext():
-        model = build_model(cfg)
-    if resume_checkpoint:
-        model.load_weights(resume_checkpoint.weights, resume_checkpoint.path)
-    elif checkpoint and cfg.CONT.TASK:
-        model.load_previous_step(checkpoint.weights, checkpoint.path)
-    elif checkpoint:
-        model.load_weights(checkpoint.weights, checkpoint.path)
-        model.statistics = None  # training the backbone invalidates them
-    elif cfg.MODEL.BACKBONE.WEIGHTS:
-        load_backbone_weights(model.backbone, cfg.MODEL.BACKBONE.WEIGHTS)
-    return model
 
 
 def _build_hooks(

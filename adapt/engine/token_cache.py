@@ -17,8 +17,8 @@ from detectron2.config import CfgNode
 from torch import Tensor
 
 from adapt.checkpoint.tensor_files import compute_weights_digest
-from adapt.modeling import Mask2Former
 from adapt.modeling.backbone.vit import ViTBackbone
+from adapt.modeling.segmenter import Segmenter
 from adapt.ops.dispatch import get_compute_dtype
 from adapt.utils.file_io import get_cache_directory
 
@@ -84,27 +84,30 @@ class TokenCache:
         self.free_bytes, self.is_full = min(free_bytes, num_bytes), free_bytes < num_bytes
 
 
-def uses_token_cache(cfg: CfgNode, model: Mask2Former) -> bool:
+def uses_token_cache(cfg: CfgNode, model: Segmenter) -> bool:
     """Return whether `model` has a frozen ViT, and CONT.CACHE.VIEWS makes its inputs repeat."""
     backbone = model.backbone
-    return bool(cfg.CONT.CACHE.VIEWS) and isinstance(backbone, ViTBackbone) and backbone.is_frozen
+    is_frozen = not any(parameter.requires_grad for parameter in backbone.parameters())
+    return bool(cfg.CONT.CACHE.VIEWS) and isinstance(backbone, ViTBackbone) and is_frozen
 
 
 @contextmanager
-def enable_token_cache(cfg: CfgNode, model: Mask2Former) -> Iterator[None]:
-    """Serve the tokens of every ViT in `model` from the cache, if `uses_token_cache`."""
-    if not uses_token_cache(cfg, model) or model.backbone.token_source:
+def enable_token_cache(cfg: CfgNode, model: Segmenter) -> Iterator[None]:
+    """Serve the tokens of every ViT in `model` from the cache, if `uses_token_cache` on a CPU.
+
+    A GPU computes tokens faster than the host hashes an image and reads a file.
+    """
+    is_cpu = model.device.type == "cpu"
+    if not (is_cpu and uses_token_cache(cfg, model)) or model.backbone.token_source:
         yield
         return
     directory, max_bytes = get_cache_directory() / "tokens", cfg.CONT.CACHE.TOKENS_GB * 1e9
     cache = TokenCache(model.backbone, directory, max_bytes)
     backbones = [module for module in model.modules() if isinstance(module, ViTBackbone)]
-    use_cuda_graphs, model.use_cuda_graphs = model.use_cuda_graphs, False  # it reads on the host
     for backbone in backbones:
         backbone.token_source = cache
     try:
         yield
     finally:
-        model.use_cuda_graphs = use_cuda_graphs
         for backbone in backbones:
             backbone.token_source = None

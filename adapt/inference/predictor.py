@@ -1,7 +1,7 @@
 """The Python interface for inference from a checkpoint."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import batched, groupby
 from pathlib import Path
 from typing import Any, overload
@@ -13,8 +13,8 @@ from PIL import Image
 from adapt.categories import Category
 from adapt.checkpoint.compatibility import get_default_device_config
 from adapt.checkpoint.serialization import load_checkpoint
-from adapt.config import merge_config_values
-from adapt.config_keys import DEVICE_KEYS, INFERENCE_KEYS
+from adapt.config import parse_config_values
+from adapt.config_keys import Scope, get_scope
 from adapt.data.build import get_test_batch_size
 from adapt.data.dataset_mapper import build_inference_input
 from adapt.data.formats.panoptic_writer import compute_areas_and_boxes
@@ -23,6 +23,14 @@ from adapt.engine.build import load_model
 from adapt.errors import InputError
 from adapt.inference.outputs import Instance, Segment, Segmentation
 from adapt.inference.stitching import stitch_tiles
+from adapt.steps import (
+    SizeLimits,
+    get_size_limits,
+    list_categories,
+    list_size_limits,
+    override_config,
+    read_steps,
+)
 from adapt.utils.image_io import MAX_PIXELS, MAX_TILED_PIXELS, RGBImage, convert_to_rgb, read_image
 
 ImageLike = str | os.PathLike[str] | Image.Image | NDArray[Any]
@@ -48,20 +56,25 @@ class Predictor:
         tile_size: int | None = None,
     ) -> None:
         loaded_checkpoint = load_checkpoint(checkpoint)
-        overrides = {**get_default_device_config(), **(settings or {})}
-        self.cfg = loaded_checkpoint.cfg.clone()
-        merge_config_values(self.cfg, overrides, "the settings")
+        overrides = get_default_device_config() | parse_config_values(
+            settings or {}, "the settings"
+        )
         for key in overrides:
-            if not key.startswith((*INFERENCE_KEYS, *DEVICE_KEYS)):
+            if get_scope(key) not in Scope.PREDICTION:
                 raise InputError(f"{key} cannot be changed at inference")
+        overrides["MODEL.WEIGHTS"] = str(loaded_checkpoint.path)
+        self.cfg = override_config(loaded_checkpoint.cfg, overrides, "the settings")
+        self.cfg.defrost()  # it is the caller's, and the model does not read it again
         self.tile_size, self.max_pixels = tile_size, MAX_TILED_PIXELS if tile_size else MAX_PIXELS
         if tile_size is not None:
             check_tile_size(tile_size)
             if self.cfg.MODEL.MASK_FORMER.TEST.INSTANCE_ON:
                 raise InputError("with tiles, MODEL.MASK_FORMER.TEST.INSTANCE_ON must be False")
+            # With one size for all heads, the model resizes no tile.
+            overrides |= {"INPUT.MIN_SIZE_TEST": 1, "INPUT.MAX_SIZE_TEST": 1}
         self.model = load_model(loaded_checkpoint, overrides)
-        self.cfg.MODEL.WEIGHTS = str(loaded_checkpoint.path)
-        self.classes: list[Category] = [c for step in self.cfg.MODEL.CLASSES for c in step]
+        self.classes: list[Category] = list_categories(self.cfg)
+        self._head_limits = list_size_limits(read_steps(self.cfg))
 
     @overload
     def __call__(self, images: ImageLike) -> Segmentation: ...  # type: ignore[overload-overlap]
@@ -78,9 +91,7 @@ class Predictor:
         """Yield each image's result, with at most one batch of images in memory."""
         arrays = (_load_image(image, self.max_pixels) for image in images)
         if self.tile_size is None:
-            yield from self._segment_images(
-                arrays, self.cfg.INPUT.MIN_SIZE_TEST, self.cfg.INPUT.MAX_SIZE_TEST
-            )
+            yield from self._segment_images(arrays, *get_size_limits(self.cfg), self._head_limits)
             return
         for image in arrays:
             tiles = list(iter_tiles((image.shape[0], image.shape[1]), self.tile_size))
@@ -90,11 +101,17 @@ class Predictor:
             yield stitch_tiles(image, zip(tiles, results, strict=True))
 
     def _segment_images(
-        self, images: Iterable[RGBImage], min_size: int, max_size: int
+        self,
+        images: Iterable[RGBImage],
+        min_size: int,
+        max_size: int,
+        head_limits: Sequence[SizeLimits] = (),
     ) -> Iterator[Segmentation]:
         for size, group in groupby(images, key=lambda image: image.shape[:2]):
             for batch in batched(group, get_test_batch_size(size, min_size, max_size)):
-                inputs = [build_inference_input(image, min_size, max_size) for image in batch]
+                inputs = [
+                    build_inference_input(image, min_size, max_size, head_limits) for image in batch
+                ]
                 outputs = self.model.inference(inputs, compact=True)
                 yield from map(self._build_segmentation, batch, outputs)
 

@@ -8,6 +8,7 @@ from adapt.methods.eclipse import Eclipse
 from adapt.methods.finetune import Finetune
 from adapt.methods.mib import MiB
 from adapt.methods.plop import PLOP
+from adapt.methods.shared_student import SharedStudent
 from adapt.methods.simcis import SimCIS
 
 __all__ = [
@@ -19,5 +20,6 @@ __all__ = [
     "Eclipse",
     "Finetune",
     "MiB",
+    "SharedStudent",
     "SimCIS",
 ]

@@ -29,12 +29,8 @@ def token_objectness_loss(
 ) -> Tensor:
     """Return the mean cross-entropy of any class inside the targets, and "no object" outside."""
     logits, segment_ids = _classify_tokens(decoder, level, targets)
-    return _compute_cross_entropy(merge_class_logits(logits), (segment_ids == 0).long())
-
-
-def merge_class_logits(logits: Tensor) -> Tensor:
-    """Reduce softmax `logits` [..., K + 1] to [..., 2]: any class, and "no object"."""
-    return torch.stack([logits[..., :-1].logsumexp(-1), logits[..., -1]], dim=-1)
+    logits = torch.stack([logits[..., :-1].logsumexp(-1), logits[..., -1]], dim=-1)
+    return _compute_cross_entropy(logits, (segment_ids == 0).long())
 
 
 def _classify_tokens(

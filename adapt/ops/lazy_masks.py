@@ -52,6 +52,11 @@ class LazyMasks(NamedTuple):
                 chunk = self.apply_group_softmax(chunk)[:, query_indices]
             yield rows, chunk
 
+    def compute_feature_logits(self) -> Tensor:
+        """Return the logits [Q, h, w] at the size of the features."""
+        logits = torch.einsum("qm,hwm->qhw", self.embeddings, self.features.float())
+        return self.apply_group_softmax(logits[None])[0]
+
     def apply_group_softmax(self, logits: Tensor) -> Tensor:
         """Convert `logits` [n, Q, ...] to log-odds of the per-group softmax, if there is one."""
         if not self.softmax_group_size:

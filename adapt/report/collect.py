@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from adapt.config_keys import CONTENT_HASHED_KEYS, RUNTIME_KEYS, get_default_values
+from adapt.config_keys import Scope, get_default_values, get_scope
 from adapt.data.fingerprints import LABELS_KEY
 from adapt.errors import InputError
 from adapt.evaluation.class_groups import METRIC_NAMES, average_by_class_group
@@ -18,15 +18,8 @@ from adapt.run_directory import WEIGHTS_KEY, RunDirectory
 logger = logging.getLogger(__name__)
 # ADAPT's Tables 1 to 5, 7 and 8; SimCIS's Tables 1 and 2 for SimCIS and BalConpas.
 PUBLISHED_PQ_PATH = Path(__file__).with_name("published.json")
-_NON_VARIANT_KEYS = (
-    *RUNTIME_KEYS,
-    *CONTENT_HASHED_KEYS,
-    "SEED",
-    "CONT.TASK",
-    "CONT.METHOD",
-    "DATASETS.",
-    "TEST.PAN",
-)
+_NON_VARIANT_SCOPE = Scope.RUNTIME | Scope.DEVICE | Scope.CONTENT | Scope.EVALUATION
+_NON_VARIANT_KEYS = "SEED", "CONT.TASK", "CONT.METHOD", "MODEL.META_ARCHITECTURE"
 _ABLATION_KEYS = "CONT.TRAINABLE", "CONT.FUSION", "CONT.DIST."
 
 
@@ -243,7 +236,8 @@ def _format_variant_name(result: RunResult, same_method_runs: Sequence[RunResult
         reference = defaults.get(key)
         if not (is_incremental_adapt and key.startswith(_ABLATION_KEYS)):
             values = [other.last_step["config"].get(key, reference) for other in same_method_runs]
-            reference = max([reference, *values], key=values.count)
+            # A key of an earlier release, or of a method outside this package, has no default.
+            reference = max([reference, *values] if key in defaults else values, key=values.count)
         if value != reference:
             differences.append(f"{_abbreviate_key(key, defaults)} {_format_value(value)}")
     return f"{result.method} ({', '.join(differences)})" if differences else result.method
@@ -282,4 +276,8 @@ def _is_new_seed(result: RunResult, variant_runs: Sequence[RunResult]) -> bool:
 
 
 def _get_variant_config(step: dict[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in step["config"].items() if not k.startswith(_NON_VARIANT_KEYS)}
+    return {
+        key: value
+        for key, value in step["config"].items()
+        if get_scope(key) not in _NON_VARIANT_SCOPE and key not in _NON_VARIANT_KEYS
+    }

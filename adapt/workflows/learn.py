@@ -1,7 +1,7 @@
 """`adapt learn`: train one step on user annotations, without a config file or previous data."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,29 +9,37 @@ from detectron2.config import CfgNode
 
 from adapt.categories import Category
 from adapt.checkpoint.compatibility import check_previous_checkpoint
+from adapt.checkpoint.heads import StoredHead, split_heads
 from adapt.checkpoint.serialization import Checkpoint, load_checkpoint
-from adapt.config import merge_config_values
+from adapt.config import parse_overrides, replace_config_values, select_scope
+from adapt.config_keys import Scope
 from adapt.data.dataset import PanopticDataset
 from adapt.data.labels.category_mapping import remap_categories
 from adapt.data.labels.source import AnnotationSource
 from adapt.data.labels.splits import get_source_keys, split_train_val
 from adapt.data.labels.tiling import write_tiled_dataset
 from adapt.data.step_dataset import StepDataset
-from adapt.engine.build import load_model
+from adapt.engine.initialization import StepInputs
+from adapt.engine.planning import plan_step
 from adapt.engine.step_evaluation import StepEvaluator
 from adapt.engine.step_training import train_continual_step
 from adapt.errors import InputError
 from adapt.run_directory import WEIGHTS_KEY, RunDirectory
+from adapt.steps import list_categories, read_steps
 from adapt.workflows.learn_config import (
-    DEFAULT_METHOD,
-    build_initial_config,
+    adds_head,
+    build_continued_config,
+    build_head_config,
     check_overrides,
-    load_starter_weights,
+    get_schedule,
+    get_tile_config,
+    load_first_model_config,
+    load_starter_model,
     resolve_updated_classes,
-    set_schedule,
-    uses_starter_model,
+    select_source_head,
 )
-from adapt.workflows.learn_notes import describe_confusions, describe_coverage
+from adapt.workflows.learn_notes import describe_confusions, describe_coverage, describe_update
+from adapt.workflows.learn_update import UpdateSelector
 from adapt.workflows.run_context import lock_run_directory, log_to_step_file
 
 logger = logging.getLogger(__name__)
@@ -41,7 +49,7 @@ class LearnResult(NamedTuple):
     checkpoint_path: Path
     initial_results: list[dict[str, Any]]  # per-class results on the held-out images
     final_results: list[dict[str, Any]]
-    new_class_names: list[str]  # class names
+    trained_class_names: list[str]
     notes: list[str]  # caveats on the scores
 
 
@@ -61,92 +69,129 @@ def learn_classes(
     only measure forgetting, unless they are in `update_names`. With `tile_size`, both splits are
     cut into tiles at full resolution.
     """
-    check_overrides(overrides, checkpoint_path)
-    initial_checkpoint = load_checkpoint(checkpoint_path) if checkpoint_path else None
-    cfg = build_initial_config(initial_checkpoint, overrides, tile_size)
-    previous_steps, run = cfg.MODEL.CLASSES, RunDirectory(output_directory)
-    previous_classes = [category for classes in previous_steps for category in classes]
-    step = len(previous_steps)
-    cfg.CONT.UPDATE = resolve_updated_classes(cfg, update_names)
+    values = parse_overrides(overrides)
+    check_overrides(values, checkpoint_path)
+    previous = load_checkpoint(checkpoint_path) if checkpoint_path else None
+    previous_steps = read_steps(previous.cfg) if previous else []
+    classes_by_step = previous.cfg.MODEL.CLASSES if previous else []
+    previous_classes = list_categories(previous.cfg) if previous else []
+    updated_classes = resolve_updated_classes(update_names, previous_classes, values)
+    step, run = len(previous_steps), RunDirectory(output_directory)
     val_source = val_source or (train_source if train_source.has_val_split() else None)
-    _check_previous_result(run, step, initial_checkpoint)
+
+    cfg, initial_checkpoint, source_head = _select_start(previous, updated_classes, values)
+    run_values = {
+        "CONT.TASK": step,
+        "DATASETS.TRAIN": [str(train_source.path)],
+        "DATASETS.TEST": [str((val_source or train_source).path)],
+        "OUTPUT_DIR": str(output_directory),
+    }
+    cfg = replace_config_values(cfg, get_tile_config(tile_size) | values | run_values)
+    if previous:
+        check_previous_checkpoint(previous, cfg, classes_by_step)
+    _check_previous_result(run, step, previous)
     with lock_run_directory(run, "learn"), log_to_step_file(run, step):
         label_directory = run.get_step_directory(step) / "labels"
         train_dataset = _load_train_dataset(
-            train_source, label_directory, previous_classes, cfg.CONT.UPDATE
+            train_source, label_directory, previous_classes, updated_classes
+        )
+        train_dataset, val_dataset = _split_dataset(
+            train_dataset, val_source, label_directory, cfg.SEED, tile_size
         )
         new_classes = train_dataset.categories[len(previous_classes) :]
-        if val_source:
-            val_dataset = _load_val_dataset(val_source, label_directory, train_dataset)
-        else:
-            train_dataset, val_dataset = split_train_val(train_dataset, cfg.SEED)
-        if tile_size:
-            train_dataset, val_dataset = (
-                write_tiled_dataset(dataset, tile_size, label_directory / f"{name}_tiles.json")
-                if len(dataset)
-                else dataset
-                for name, dataset in {"train": train_dataset, "val": val_dataset}.items()
-            )
-        logger.info(
-            "Training on %d labelled images, evaluating on %d", len(train_dataset), len(val_dataset)
-        )
-
         step_dataset = StepDataset(
-            train_dataset, [*previous_steps, new_classes], updated_labels=cfg.CONT.UPDATE
+            train_dataset,
+            [*classes_by_step, new_classes],
+            updated_labels=[previous_classes.index(category) for category in updated_classes],
         )
-        cfg.MODEL.CLASSES, cfg.CONT.TASK = [*previous_steps, new_classes], step
-        path_values = {
-            "DATASETS.TRAIN": [str(train_source.path)],
-            "DATASETS.TEST": [str((val_source or train_source).path)],
-            "OUTPUT_DIR": str(output_directory),
-        }
-        merge_config_values(cfg, path_values, "adapt learn")
-        set_schedule(cfg, len(step_dataset.image_indices), overrides)
-        if initial_checkpoint:
-            is_default_method = cfg.CONT.METHOD == DEFAULT_METHOD
-            check_previous_checkpoint(
-                initial_checkpoint, cfg, previous_steps, allow_method_change=is_default_method
-            )
-        evaluator = None
-        if len(val_dataset):  # construct it before training, so that invalid input fails early
-            evaluator = StepEvaluator(cfg, val_dataset, run.get_inference_directory(step))
-        initial_weights = initial_checkpoint
-        if not initial_checkpoint and uses_starter_model(overrides):
-            initial_weights = load_starter_weights(len(new_classes))
-        checkpoint = train_continual_step(
-            cfg, run, step_dataset, initial_weights, None, resume=True
-        )
+        cfg = replace_config_values(cfg, get_schedule(cfg, step_dataset, values))
+        cfg = plan_step(cfg, previous_steps, step_dataset)
 
-        initial_results, final_results = [], []
+        evaluator, initial_results = None, []
+        if len(val_dataset):  # before training, so that invalid input fails early
+            evaluator = StepEvaluator(cfg, val_dataset, run.get_inference_directory(step))
+            if previous:
+                initial_results = _evaluate_previous_model(cfg, run, previous, val_dataset)
+        selector = None
+        if updated_classes:
+            selector = UpdateSelector(val_dataset, updated_classes, initial_results)
+        inputs = StepInputs(step_dataset, initial_checkpoint, source_head)
+        checkpoint = train_continual_step(cfg, run, inputs, evaluator, True, selector)
+        final_results = []
         if evaluator:
-            if initial_checkpoint:
-                initial_results = _evaluate_initial_model(cfg, run, initial_checkpoint, val_dataset)
             final_results = evaluator.evaluate_and_save(checkpoint, run, reuse=True)["per_class"]
-    trained_classes = [*(previous_classes[label] for label in cfg.CONT.UPDATE), *new_classes]
-    origin = f"of {val_source.path}" if val_source else f"held out from {train_source.path}"
-    notes = describe_coverage(val_dataset, origin, previous_classes, trained_classes)
-    notes += describe_confusions(load_model(checkpoint).statistics, previous_classes, new_classes)
-    new_names = [category["name"] for category in trained_classes]
-    return LearnResult(checkpoint.path, initial_results, final_results, new_names, notes)
+
+    trained_classes = [*updated_classes, *new_classes]
+    val_description = (
+        f"of {val_source.path}" if val_source else f"held out from {train_source.path}"
+    )
+    notes = describe_update(checkpoint.cfg, updated_classes)
+    notes += describe_coverage(val_dataset, val_description, previous_classes, trained_classes)
+    notes += describe_confusions(checkpoint, new_classes)
+    trained_class_names = [category["name"] for category in trained_classes]
+    return LearnResult(checkpoint.path, initial_results, final_results, trained_class_names, notes)
+
+
+def _select_start(
+    previous: Checkpoint | None, updated_classes: Sequence[Category], overrides: Mapping[str, Any]
+) -> tuple[CfgNode, Checkpoint | None, StoredHead | None]:
+    """Return the step's default config, and the `checkpoint` and `source_head` of its inputs."""
+    if previous is None:
+        starter = load_starter_model(overrides)
+        cfg = load_first_model_config(starter is not None, overrides)
+        return cfg, starter, split_heads(starter)[1][0] if starter else None
+    if not adds_head(overrides):
+        return build_continued_config(previous), previous, None
+    source_head, is_starter = select_source_head(previous, updated_classes)
+    cfg = build_head_config(previous, None if is_starter else source_head, overrides)
+    return cfg, previous, source_head
+
+
+def _split_dataset(
+    dataset: PanopticDataset,
+    val_source: AnnotationSource | None,
+    label_directory: Path,
+    seed: int,
+    tile_size: int | None,
+) -> tuple[PanopticDataset, PanopticDataset]:
+    """Return the training set and the validation set, as tiles if `tile_size` is set."""
+    if val_source:
+        train_dataset, val_dataset = (
+            dataset,
+            _load_val_dataset(val_source, label_directory, dataset),
+        )
+    else:
+        train_dataset, val_dataset = split_train_val(dataset, seed)
+    if tile_size:
+        train_dataset, val_dataset = (
+            write_tiled_dataset(split, tile_size, label_directory / f"{name}_tiles.json")
+            if len(split)
+            else split
+            for name, split in {"train": train_dataset, "val": val_dataset}.items()
+        )
+    logger.info(
+        "Training on %d labelled images, evaluating on %d", len(train_dataset), len(val_dataset)
+    )
+    return train_dataset, val_dataset
 
 
 def _load_train_dataset(
     source: AnnotationSource,
     label_directory: Path,
     previous_classes: list[Category],
-    updated_labels: Sequence[int],
+    updated_classes: Sequence[Category],
 ) -> PanopticDataset:
     """Return a dataset whose categories are `previous_classes` followed by the new classes."""
     logger.info("Classes in %s:", source.path)
     dataset = source.read_dataset(label_directory / "train.json", previous_classes)
     dataset = remap_categories(dataset, previous_classes)
     annotated_ids = dataset.all_segments.category_ids[~dataset.all_segments.is_crowd]
-    for category in (previous_classes[label] for label in updated_labels):
+    for category in updated_classes:
         if category["id"] not in annotated_ids:
             raise InputError(
                 f"{source.path} has no annotation of {category['name']!r} to update it with"
             )
-    if len(dataset.categories) <= len(previous_classes) and not updated_labels:
+    if len(dataset.categories) <= len(previous_classes) and not updated_classes:
         names = ", ".join(c["name"] for c in previous_classes if c["id"] in annotated_ids)
         raise InputError(
             f"{source.path} has no new class to learn; the model already has {names}. "
@@ -166,17 +211,17 @@ def _load_val_dataset(
     return val_dataset
 
 
-def _evaluate_initial_model(
+def _evaluate_previous_model(
     cfg: CfgNode, run: RunDirectory, checkpoint: Checkpoint, val_dataset: PanopticDataset
 ) -> list[dict[str, Any]]:
     """Return the per-class results of `checkpoint`, or [] if none of its classes is annotated."""
-    previous_steps, annotated_ids = cfg.MODEL.CLASSES[:-1], val_dataset.all_segments.category_ids
-    if not any(c["id"] in annotated_ids for classes in previous_steps for c in classes):
+    annotated_ids = val_dataset.all_segments.category_ids
+    if not any(category["id"] in annotated_ids for category in list_categories(checkpoint.cfg)):
         return []
-    initial_cfg = cfg.clone()
-    initial_cfg.MODEL.CLASSES, initial_cfg.CONT.FUSION = previous_steps, checkpoint.cfg.CONT.FUSION
-    output_directory = run.get_step_directory(len(previous_steps)) / "inference_before"
-    evaluator = StepEvaluator(initial_cfg, val_dataset, output_directory)
+    run_values = select_scope(cfg, Scope.RUN)
+    previous_cfg = replace_config_values(checkpoint.cfg, run_values)
+    output_directory = run.get_step_directory(cfg.CONT.TASK) / "inference_before"
+    evaluator = StepEvaluator(previous_cfg, val_dataset, output_directory)
     results: list[dict[str, Any]] = evaluator(evaluator.build_model(checkpoint))["per_class"]
     return results
 

@@ -1,41 +1,64 @@
-"""The config and the initial weights of an `adapt learn` run."""
+"""The config of an `adapt learn` step, and the head that it starts from."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-import torch
 from detectron2.config import CfgNode
 
-from adapt.categories import match_class_names
+from adapt.categories import Category, find_classes
 from adapt.checkpoint.compatibility import get_default_device_config
+from adapt.checkpoint.heads import StoredHead, split_heads
 from adapt.checkpoint.serialization import Checkpoint, load_checkpoint
-from adapt.checkpoint.starter import STARTER_DIRECTORY
-from adapt.config import BUILTIN_CONFIG_DIRECTORY, apply_overrides, load_config, merge_config_values
-from adapt.config_keys import ARCHITECTURE_KEYS
+from adapt.checkpoint.starter import STARTER_PATH, has_starter_backbone
+from adapt.config import (
+    BUILTIN_CONFIG_DIRECTORY,
+    load_config,
+    replace_config_values,
+    select_config_values,
+    select_scope,
+)
+from adapt.config_keys import Scope, get_scope
 from adapt.continual.method import get_method_class
 from adapt.data.labels.tiling import check_tile_size
+from adapt.data.step_dataset import StepDataset
 from adapt.errors import InputError
+from adapt.steps import list_predicted_ids, read_steps
 from adapt.utils.env import resolve_device
 
 NUM_INCREMENTAL_EPOCHS, NUM_BASE_EPOCHS = 80, 100  # capped by the config's iteration count
 MIN_ITERATIONS = 200
 EPOCHS_PER_VIEW, MIN_VIEWS = 20, 4  # a view is one cached augmentation of an image
 MAX_CPU_BATCH_SIZE = 4
+MAX_LEARNING_RATE = 0.004
 DEFAULT_METHOD = "adapt_plus"  # the only one that retains classes absent from a step's images
+# A head that starts from another keeps these keys too, since they suit its trunk.
+_INHERITED_KEYS = (
+    "INPUT.IMAGE_SIZE",
+    "INPUT.MIN_",
+    "INPUT.MAX_",
+    "MODEL.VIT.",
+    "MODEL.MASK_FORMER.TRAIN_NUM_POINTS",
+    "MODEL.MASK_FORMER.TOKEN_CLASS_WEIGHT",
+)
 _DERIVED_KEYS = {  # key prefixes that `adapt learn` sets, with the hint for an override
     ("MODEL.WEIGHTS", "CONT.WEIGHTS", "CONT.TASK"): "pass the checkpoint as the first argument",
     ("DATASETS.",): "use --data, --images, --val and --val-images",
-    ("CONT.UPDATE", "MODEL.UPDATED_"): "use --update",
     ("OUTPUT_DIR",): "use --out",
-    ("CONT.BASE_CLS", "CONT.INC_CLS", "CONT.ORDER", "MODEL.CLASSES"): "--data sets the classes",
+    (
+        "CONT.BASE_CLS",
+        "CONT.INC_CLS",
+        "CONT.ORDER",
+        "MODEL.CLASSES",
+        "MODEL.STEPS",
+    ): "--data sets the classes",
 }
 
 
-def check_overrides(overrides: Sequence[str], checkpoint_path: Path | None) -> None:
+def check_overrides(overrides: Mapping[str, Any], checkpoint_path: Path | None) -> None:
     """Reject the overrides that `adapt learn` would otherwise ignore."""
-    for key, value in zip(overrides[::2], overrides[1::2], strict=True):
+    for key, value in overrides.items():
         hint = next((text for keys, text in _DERIVED_KEYS.items() if key.startswith(keys)), None)
         if checkpoint_path and key == "MODEL.BACKBONE.WEIGHTS":
             hint = f"the backbone's weights come from {checkpoint_path}"
@@ -43,87 +66,111 @@ def check_overrides(overrides: Sequence[str], checkpoint_path: Path | None) -> N
             raise InputError(f"adapt learn does not take {key} {value}: {hint}")
 
 
-def build_initial_config(
-    checkpoint: Checkpoint | None, overrides: Sequence[str], tile_size: int | None
+def adds_head(overrides: Mapping[str, Any]) -> bool:
+    return get_method_class(overrides.get("CONT.METHOD", DEFAULT_METHOD)).trains_own_head
+
+
+def load_starter_model(overrides: Mapping[str, Any]) -> Checkpoint | None:
+    """Return the starter model, unless `overrides` ask for an architecture that it does not fit."""
+    keys = overrides.keys() - {"MODEL.MASK_FORMER.NUM_OBJECT_QUERIES"}
+    changes_architecture = any(
+        get_scope(key) in Scope.ARCHITECTURE or key.startswith("MODEL.BACKBONE.") for key in keys
+    )
+    method_class = get_method_class(overrides.get("CONT.METHOD", DEFAULT_METHOD))
+    if changes_architecture or method_class.runs_in_base_step:
+        return None
+    return load_checkpoint(STARTER_PATH)
+
+
+def select_source_head(
+    checkpoint: Checkpoint, updated_classes: Sequence[Category]
+) -> tuple[StoredHead, bool]:
+    """Return the head that a new head of `checkpoint` starts from, and whether it is the starter's.
+
+    An update starts from the latest head that predicts its first class. Other steps start as a
+    first model does if the backbone is the starter model's, and otherwise from the first head.
+    """
+    _, heads = split_heads(checkpoint)
+    if updated_classes:
+        ids_by_head = list_predicted_ids([head.steps for head in heads])
+        pairs = zip(heads, ids_by_head, strict=True)
+        return [head for head, ids in pairs if updated_classes[0]["id"] in ids][-1], False
+    if has_starter_backbone(checkpoint.weights):
+        return split_heads(load_checkpoint(STARTER_PATH))[1][0], True
+    return heads[0], False
+
+
+def load_first_model_config(has_starter: bool, overrides: Mapping[str, Any]) -> CfgNode:
+    device_type = resolve_device(overrides.get("MODEL.DEVICE", "auto")).type
+    name = "starter_" * has_starter + device_type
+    return load_config(BUILTIN_CONFIG_DIRECTORY / "learn" / f"{name}.yaml")
+
+
+def build_head_config(
+    checkpoint: Checkpoint, source_head: StoredHead | None, overrides: Mapping[str, Any]
 ) -> CfgNode:
-    """Return the config of `checkpoint` or, without one, the base config for the device type."""
-    override_values = dict(zip(overrides[::2], overrides[1::2], strict=True))
-    device = override_values.get("MODEL.DEVICE", "auto")
-    config_name = "starter_" * uses_starter_model(overrides) + resolve_device(device).type
-    base_config_path = BUILTIN_CONFIG_DIRECTORY / "learn" / f"{config_name}.yaml"
-    cfg = checkpoint.cfg.clone() if checkpoint else load_config(base_config_path)
+    """Return a first model's config, fitted to the trunk of `checkpoint` and to `source_head`."""
+    cfg = load_first_model_config(True, overrides)
+    values = select_scope(checkpoint.cfg, Scope.BACKBONE | Scope.OUTPUT)
+    values |= select_config_values(checkpoint.cfg, ["CONT.MODE", "MODEL.BACKBONE."])
+    if source_head:
+        source_cfg = source_head.steps[-1].cfg
+        values |= select_scope(source_cfg, Scope.HEAD) | {"MODEL.MASK_FORMER.RECIPE": "stock"}
+        values |= select_config_values(source_cfg, _INHERITED_KEYS)
+        # This reproduces the rates of the built-in configs, which have 64 to 256 channels.
+        width_ratio = cfg.MODEL.MASK_FORMER.HIDDEN_DIM / source_cfg.MODEL.MASK_FORMER.HIDDEN_DIM
+        values["SOLVER.BASE_LR"] = min(cfg.SOLVER.BASE_LR * width_ratio**2, MAX_LEARNING_RATE)
+    return replace_config_values(cfg, values | {"CONT.METHOD": DEFAULT_METHOD})
+
+
+def build_continued_config(checkpoint: Checkpoint) -> CfgNode:
+    """Return the config of a method that continues to train the last head of `checkpoint`."""
     reset_values = get_default_device_config() | {
-        "MODEL.DEVICE": device,
         "MODEL.WEIGHTS": "",
         "CONT.WEIGHTS": "",
         "TEST.PANOPTICAPI": False,
         "TRACKERS": [],
     }
-    if tile_size is not None:
-        check_tile_size(tile_size)
-        size_keys = "IMAGE_SIZE", "MAX_SIZE_TRAIN", "MIN_SIZE_TEST", "MAX_SIZE_TEST"
-        reset_values["INPUT"] = dict.fromkeys(size_keys, tile_size) | {
-            "MIN_SIZE_TRAIN": [tile_size]
-        }
-    merge_config_values(cfg, reset_values, "adapt learn")
-    if checkpoint and override_values.get("CONT.METHOD", DEFAULT_METHOD) == DEFAULT_METHOD:
-        cfg.CONT.METHOD, cfg.CONT.FUSION = DEFAULT_METHOD, "qlf"
-    apply_overrides(cfg, overrides)
-    return cfg
+    return replace_config_values(read_steps(checkpoint.cfg)[-1].cfg, reset_values)
 
 
-def set_schedule(cfg: CfgNode, image_count: int, overrides: Sequence[str]) -> None:
-    """Set the batch size, iteration count and cached view count. `overrides` take precedence."""
-    *previous_steps, new_classes = cfg.MODEL.CLASSES
-    num_classes, batch_size = len(new_classes) + len(cfg.CONT.UPDATE), cfg.SOLVER.IMS_PER_BATCH
+def get_tile_config(tile_size: int | None) -> dict[str, Any]:
+    if tile_size is None:
+        return {}
+    check_tile_size(tile_size)
+    size_keys = "IMAGE_SIZE", "MAX_SIZE_TRAIN", "MIN_SIZE_TEST", "MAX_SIZE_TEST"
+    return {f"INPUT.{key}": tile_size for key in size_keys} | {"INPUT.MIN_SIZE_TRAIN": [tile_size]}
+
+
+def get_schedule(
+    cfg: CfgNode, step_dataset: StepDataset, overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the batch size, iteration count and cached view count. `overrides` take precedence."""
+    image_count, batch_size = len(step_dataset.image_indices), cfg.SOLVER.IMS_PER_BATCH
     if resolve_device(cfg.MODEL.DEVICE).type == "cpu":
         batch_size = min(batch_size, MAX_CPU_BATCH_SIZE)
-    if previous_steps:
-        num_epochs, max_iter = NUM_INCREMENTAL_EPOCHS, cfg.CONT.ITERS_PER_CLASS * num_classes
-    else:
-        num_epochs, max_iter = NUM_BASE_EPOCHS, cfg.CONT.BASE_ITERS
+    batch_size = overrides.get("SOLVER.IMS_PER_BATCH", batch_size)
+    continues_head = cfg.CONT.TASK and not adds_head(overrides)
+    num_epochs = NUM_INCREMENTAL_EPOCHS if continues_head else NUM_BASE_EPOCHS
+    max_iter = cfg.CONT.BASE_ITERS
+    if continues_head or (cfg.CONT.TASK and "CONT.ITERS_PER_CLASS" in overrides):
+        max_iter = cfg.CONT.ITERS_PER_CLASS * len(step_dataset.current_labels)
     num_iterations = min(max_iter, max(MIN_ITERATIONS, num_epochs * image_count // batch_size))
     num_views = math.ceil(num_iterations * batch_size / image_count / EPOCHS_PER_VIEW)
     schedule = {
         "SOLVER.IMS_PER_BATCH": batch_size,
         "SOLVER.MAX_ITER": num_iterations,
+        "SOLVER.ACCUMULATE": math.gcd(cfg.SOLVER.ACCUMULATE, batch_size),
         "CONT.CACHE.VIEWS": max(MIN_VIEWS, num_views),
     }
-    merge_config_values(cfg, schedule, "adapt learn")
-    apply_overrides(cfg, overrides)
-    if "SOLVER.ACCUMULATE" not in overrides[::2]:  # it must divide the new batch size
-        cfg.SOLVER.ACCUMULATE = math.gcd(cfg.SOLVER.ACCUMULATE, cfg.SOLVER.IMS_PER_BATCH)
+    return {key: value for key, value in schedule.items() if key not in overrides}
 
 
-def uses_starter_model(overrides: Sequence[str]) -> bool:
-    """Return whether a base model starts from the starter model, whose architecture is fixed."""
-    values = dict(zip(overrides[::2], overrides[1::2], strict=False))
-    changes_keys = any(key.startswith((*ARCHITECTURE_KEYS, "MODEL.BACKBONE.")) for key in values)
-    method_class = get_method_class(values.get("CONT.METHOD", DEFAULT_METHOD))
-    return not (changes_keys or method_class.runs_in_base_step)
-
-
-def load_starter_weights(num_classes: int) -> Checkpoint:
-    """Return the starter model with `num_classes` untrained classes in place of its own."""
-    checkpoint = load_checkpoint(STARTER_DIRECTORY / "voc.pth")
-    weights = {k: t for k, t in checkpoint.weights.items() if not k.startswith("statistics.")}
-    for key in ("decoder.classifier.weight", "decoder.classifier.bias"):
-        # The mean of the class rows still separates objects from "no object".
-        class_rows, no_object_row = weights[key].tensor_split([-1])
-        mean_row = class_rows.mean(0, keepdim=True)
-        weights[key] = torch.cat([*[mean_row] * num_classes, no_object_row])
-    return replace(checkpoint, weights=weights)
-
-
-def resolve_updated_classes(cfg: CfgNode, names: Sequence[str]) -> list[int]:
-    """Return the indices of the model's classes that `--update` names."""
-    classes = [category for step in cfg.MODEL.CLASSES for category in step]
-    if names and not (classes and cfg.CONT.METHOD == DEFAULT_METHOD):
+def resolve_updated_classes(
+    names: Sequence[str], classes: Sequence[Category], overrides: Mapping[str, Any]
+) -> list[Category]:
+    """Return those of the model's `classes` that `--update` names."""
+    if names and not (classes and adds_head(overrides)):
         raise InputError(f"--update needs a checkpoint, and CONT.METHOD {DEFAULT_METHOD}")
-    labels = set()
-    for name, match in zip(names, match_class_names(names, classes, "--update"), strict=True):
-        if not match:
-            class_names = ", ".join(category["name"] for category in classes)
-            raise InputError(f"--update {name}: the model has no such class; it has {class_names}")
-        labels.add(classes.index(match))
-    return sorted(labels)
+    matches = find_classes(names, classes, "--update")
+    return [category for category in classes if category in matches]

@@ -3,22 +3,44 @@
 from collections.abc import Sequence
 
 import numpy as np
+from detectron2.config import CfgNode
 
 from adapt.categories import Category
-from adapt.continual.statistics import ClassStatistics
+from adapt.checkpoint.heads import split_heads
+from adapt.checkpoint.serialization import Checkpoint
 from adapt.data.dataset import PanopticDataset
+from adapt.methods.adapt_plus.discriminant import PooledDiscriminant
+from adapt.modeling.state_dict import strip_prefix
+from adapt.steps import list_categories, list_head_labels
+from adapt.workflows.learn_update import Choice, get_choice
 
 MIN_CONFUSION = 0.04
 MAX_CONFUSABLE_CLASSES = 3
 
 
+def describe_update(cfg: CfgNode, updated_classes: Sequence[Category]) -> list[str]:
+    """Return a note on the heads that now predict each of `updated_classes`."""
+    notes = []
+    for category in updated_classes:
+        if (choice := get_choice(cfg, category)) is Choice.EARLIER:
+            notes.append(
+                f"{category['name']} is unchanged: the new head did not improve the model."
+            )
+        else:
+            notes.append(
+                f"{category['name']} is now predicted by {choice.value}, which scored best on "
+                "these images, so its score is optimistic."
+            )
+    return notes
+
+
 def describe_coverage(
     val_dataset: PanopticDataset,
-    origin: str,
+    description: str,
     previous_classes: Sequence[Category],
     new_classes: Sequence[Category],
 ) -> list[str]:
-    """Return notes on the class coverage of `val_dataset`. `origin` describes its source."""
+    """Return notes on the class coverage of `val_dataset`. `description` names its source."""
     if not len(val_dataset):
         return []
     category_ids = val_dataset.all_segments.category_ids
@@ -29,7 +51,7 @@ def describe_coverage(
     }
     count_summary = ", ".join(f"{c['name']} in {image_counts[c['id']]}" for c in new_classes)
     notes = [
-        f"All scores cover the same {len(val_dataset)} images {origin}: {count_summary}.",
+        f"All scores cover the same {len(val_dataset)} images {description}: {count_summary}.",
         "Images selected for containing a class overstate its PQ, because false positives "
         "on other images are not counted. To count them, pass --val with unfiltered images.",
     ]
@@ -41,21 +63,25 @@ def describe_coverage(
     return notes
 
 
-def describe_confusions(
-    statistics: ClassStatistics | None,
-    previous_classes: Sequence[Category],
-    new_classes: Sequence[Category],
-) -> list[str]:
+def describe_confusions(checkpoint: Checkpoint, new_classes: Sequence[Category]) -> list[str]:
     """Return a note for each new class whose features resemble those of previous classes."""
-    if statistics is None or not previous_classes:
+    classes = list_categories(checkpoint.cfg)
+    previous_count = len(classes) - len(new_classes)
+    if not (previous_count and new_classes):
         return []
-    notes, previous_count = [], len(previous_classes)
-    confusion = statistics.estimate_confusion()[previous_count:, :previous_count]
+    _, heads = split_heads(checkpoint)
+    discriminant = PooledDiscriminant.fit(
+        [strip_prefix(head.weights, "statistics.") for head in heads],
+        list_head_labels(checkpoint.cfg),
+    )
+    if discriminant is None:
+        return []
+    notes, confusion = [], discriminant.estimate_confusion()[previous_count:, :previous_count]
     for category, row in zip(new_classes, confusion, strict=True):
         error_rates, indices = row.topk(min(MAX_CONFUSABLE_CLASSES, previous_count))
-        if names := [previous_classes[i]["name"] for i in indices[error_rates >= MIN_CONFUSION]]:
+        if names := [classes[i]["name"] for i in indices[error_rates >= MIN_CONFUSION]]:
             notes.append(f"{category['name']} may be confused with: {'; '.join(names)}.")
-    if missing_count := int(statistics.is_missing.sum()):
+    if missing_count := int((~discriminant.has_statistics).sum()):
         notes.append(
             f"{missing_count} previous classes have no class statistics, so confusion with them "
             "cannot be estimated."

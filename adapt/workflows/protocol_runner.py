@@ -17,17 +17,25 @@ from adapt.checkpoint.compatibility import (
 )
 from adapt.checkpoint.serialization import Checkpoint, load_checkpoint, save_checkpoint
 from adapt.checkpoint.starter import STARTER_DIRECTORY
-from adapt.config import load_config, resolve_config_path
+from adapt.config import (
+    load_config,
+    replace_config_values,
+    resolve_config_path,
+    select_config_values,
+)
 from adapt.data.builtin import load_dataset, select_step_classes
 from adapt.data.dataset import PanopticDataset
 from adapt.data.labels.report import LabelReport
 from adapt.data.labels.validation import validate_labels, validate_targets
 from adapt.data.step_dataset import StepDataset
+from adapt.engine.initialization import StepInputs
+from adapt.engine.planning import plan_step
 from adapt.engine.step_evaluation import StepEvaluator
 from adapt.engine.step_training import train_continual_step
 from adapt.errors import InputError
 from adapt.evaluation.evaluator import ContinualEvaluator
 from adapt.run_directory import RunDirectory
+from adapt.steps import apply_run_configs, read_steps
 from adapt.utils.file_io import open_atomic, read_bytes
 from adapt.workflows.run_context import lock_run_directory, log_to_step_file
 
@@ -42,12 +50,16 @@ def run_step(
 ) -> RunDirectory:
     """Train and evaluate the step that a config file describes."""
     cfg = load_config(config_path, overrides)
+    # An earlier step's head predicts under that step's config, if the protocol has one.
+    directory = resolve_config_path(config_path).parent
+    earlier_paths = (directory / f"step{step}.yaml" for step in range(cfg.CONT.TASK))
+    configs = [load_config(p, overrides) if p.is_file() else cfg for p in earlier_paths] + [cfg]
     run = RunDirectory(Path(cfg.OUTPUT_DIR))
     with lock_run_directory(run):
         if eval_only:
-            _evaluate_step(cfg, run, Path(config_path))
+            _evaluate_step(configs, run, Path(config_path))
         else:
-            _train_step(cfg, run, Path(config_path), resume)
+            _train_step(configs, run, Path(config_path), resume)
     return run
 
 
@@ -64,24 +76,25 @@ def run_protocol(
     """
     configs = load_protocol(protocol, overrides)
     for cfg in configs.values():  # validate the data of all steps before step 0 trains
-        step_dataset = build_step_dataset(cfg)
+        step_dataset, classes_by_step = build_step_dataset(cfg)
         dataset = step_dataset.dataset
         dataset.get_file_sizes(step_dataset.image_indices)  # raises if a file is missing
-        validate_targets(dataset, cfg.MODEL.CLASSES[-1], LabelReport(dataset.path))
-    ContinualEvaluator(load_val_dataset(cfg), cfg.MODEL.CLASSES)  # raises if a class is missing
-    if unused_count := len(dataset.categories) - sum(map(len, cfg.MODEL.CLASSES)):
+        validate_targets(dataset, classes_by_step[-1], LabelReport(dataset.path))
+    ContinualEvaluator(load_val_dataset(cfg), classes_by_step)  # raises if a class is missing
+    if unused_count := len(dataset.categories) - sum(map(len, classes_by_step)):
         logger.warning("The last step of %s leaves %d classes unlearned", protocol, unused_count)
     run = RunDirectory(Path(cfg.OUTPUT_DIR))
     with lock_run_directory(run):
-        for step, (config_path, cfg) in enumerate(configs.items()):
+        for step, config_path in enumerate(configs):
+            step_configs = [*configs.values()][: step + 1]
             if rescore_directory:
                 source_run = RunDirectory(rescore_directory)
                 checkpoint = _load_step_checkpoint(source_run, step, "", config_path)
-                _import_checkpoint(cfg, run, checkpoint)
+                _import_checkpoint(step_configs, run, checkpoint)
             elif base_path and not step:
-                _import_checkpoint(cfg, run, load_checkpoint(base_path))
+                _import_checkpoint(step_configs, run, load_checkpoint(base_path))
             else:
-                _train_step(cfg, run, config_path, resume=True)
+                _train_step(step_configs, run, config_path, resume=True)
     return run
 
 
@@ -98,8 +111,8 @@ def load_protocol(protocol: str | Path, overrides: Sequence[str] = ()) -> dict[P
                 f"{config_path} must have CONT.TASK {step} and the OUTPUT_DIR of step 0 "
                 f"({output_directory}), got {cfg.CONT.TASK} and {cfg.OUTPUT_DIR}"
             )
-        if step:
-            cfg.MODEL.WEIGHTS = ""  # a MODEL.WEIGHTS override applies only to step 0
+        if step:  # a MODEL.WEIGHTS override applies only to step 0
+            configs[config_path] = replace_config_values(cfg, {"MODEL.WEIGHTS": ""})
     return configs
 
 
@@ -116,26 +129,23 @@ def list_step_configs(protocol_directory: Path) -> list[Path]:
     return config_paths
 
 
-def set_model_classes(cfg: CfgNode, dataset: PanopticDataset) -> None:
-    """Fill MODEL.CLASSES with the dataset's categories, by step, up to this config's step."""
-    cfg.MODEL.CLASSES = select_step_classes(cfg, dataset.categories, dataset.path)
-
-
-def build_step_dataset(cfg: CfgNode) -> StepDataset:
-    """Return the training dataset of step CONT.TASK, and set MODEL.CLASSES in `cfg`."""
-    if cfg.CONT.UPDATE:
-        raise InputError("CONT.UPDATE is set by `adapt learn --update`, and not in a protocol")
+def build_step_dataset(cfg: CfgNode) -> tuple[StepDataset, list[list[Category]]]:
+    """Return the training dataset of step CONT.TASK, and the classes of each step up to it."""
     dataset = load_dataset(cfg.DATASETS.TRAIN[0], cfg.DATASETS.TRAIN_IMAGES)
-    set_model_classes(cfg, dataset)
-    return StepDataset(dataset, cfg.MODEL.CLASSES, disjoint=cfg.CONT.MODE == "disjoint")
+    classes_by_step = select_step_classes(cfg, dataset.categories, dataset.path)
+    is_disjoint = cfg.CONT.MODE == "disjoint"
+    return StepDataset(dataset, classes_by_step, is_disjoint), classes_by_step
 
 
 def load_val_dataset(cfg: CfgNode) -> PanopticDataset:
     return load_dataset(cfg.DATASETS.TEST[0], cfg.DATASETS.TEST_IMAGES)
 
 
-def _train_step(cfg: CfgNode, run: RunDirectory, config_path: Path, resume: bool) -> None:
-    step = cfg.CONT.TASK
+def _train_step(
+    configs: Sequence[CfgNode], run: RunDirectory, config_path: Path, resume: bool
+) -> None:
+    """Train and evaluate the last of `configs`, which has the config of each step up to it."""
+    cfg, step = configs[-1], len(configs) - 1
     initial_checkpoint = None
     if step:
         if cfg.MODEL.WEIGHTS:
@@ -145,15 +155,16 @@ def _train_step(cfg: CfgNode, run: RunDirectory, config_path: Path, resume: bool
         initial_checkpoint = _load_step_checkpoint(run, step - 1, cfg.CONT.WEIGHTS, config_path)
     elif cfg.MODEL.WEIGHTS:
         initial_checkpoint = load_checkpoint(cfg.MODEL.WEIGHTS)
-    step_dataset = build_step_dataset(cfg)
+    step_dataset, classes_by_step = build_step_dataset(cfg)
     if initial_checkpoint:
-        check_previous_checkpoint(initial_checkpoint, cfg, cfg.MODEL.CLASSES[: max(step, 1)])
+        check_previous_checkpoint(initial_checkpoint, cfg, classes_by_step[: max(step, 1)])
+    previous_steps = read_steps(initial_checkpoint.cfg)[:step] if initial_checkpoint else []
+    cfg = apply_run_configs(plan_step(cfg, previous_steps, step_dataset), configs)
     evaluator = StepEvaluator(cfg, load_val_dataset(cfg), run.get_inference_directory(step))
     with log_to_step_file(run, step):
-        _validate_step_labels(step_dataset, cfg.MODEL.CLASSES[-1])
-        checkpoint = train_continual_step(
-            cfg, run, step_dataset, initial_checkpoint, evaluator, resume
-        )
+        _validate_step_labels(step_dataset, classes_by_step[-1])
+        inputs = StepInputs(step_dataset, initial_checkpoint)
+        checkpoint = train_continual_step(cfg, run, inputs, evaluator, resume)
         evaluator.evaluate_and_save(checkpoint, run, reuse=True)
 
 
@@ -169,22 +180,22 @@ def _validate_step_labels(step_dataset: StepDataset, classes: Sequence[Category]
     report.log_notes()
 
 
-def _evaluate_step(cfg: CfgNode, run: RunDirectory, config_path: Path) -> None:
-    step = cfg.CONT.TASK
+def _evaluate_step(configs: Sequence[CfgNode], run: RunDirectory, config_path: Path) -> None:
+    cfg, step = configs[-1], len(configs) - 1
     checkpoint = _load_step_checkpoint(run, step, cfg.MODEL.WEIGHTS, config_path)
     dataset = load_val_dataset(cfg)
-    set_model_classes(cfg, dataset)
-    check_classes_match(checkpoint, cfg.MODEL.CLASSES, f"it is not the model of step {step}")
+    classes_by_step = select_step_classes(cfg, dataset.categories, dataset.path)
+    check_classes_match(checkpoint, classes_by_step, f"it is not the model of step {step}")
     _check_same_checkpoint(run.get_final_checkpoint_path(step), checkpoint)
-    with log_to_step_file(run, step):
-        evaluator = StepEvaluator(cfg, dataset, run.get_inference_directory(step))
-        evaluator.evaluate_and_save(checkpoint, run, reuse=False)
+    _score_checkpoint(configs, run, checkpoint, dataset, reuse=False)
 
 
-def _import_checkpoint(cfg: CfgNode, run: RunDirectory, checkpoint: Checkpoint) -> None:
-    """Copy `checkpoint` into `run` as the final checkpoint of step CONT.TASK, and evaluate it."""
-    step = cfg.CONT.TASK
-    check_previous_checkpoint(checkpoint, cfg, cfg.MODEL.CLASSES)
+def _import_checkpoint(
+    configs: Sequence[CfgNode], run: RunDirectory, checkpoint: Checkpoint
+) -> None:
+    """Copy `checkpoint` into `run` as the final checkpoint of the last step, and evaluate it."""
+    cfg, step = configs[-1], len(configs) - 1
+    check_previous_checkpoint(checkpoint, cfg, build_step_dataset(cfg)[1])
     if step:
         check_config_matches(
             checkpoint, get_training_config(cfg), "only inference keys can differ with --rescore"
@@ -201,8 +212,23 @@ def _import_checkpoint(cfg: CfgNode, run: RunDirectory, checkpoint: Checkpoint) 
                 stream.write(read_bytes(checkpoint.path))
     with log_to_step_file(run, step):
         logger.info("Step %d: imported %s", step, checkpoint.path)
-        evaluator = StepEvaluator(cfg, load_val_dataset(cfg), run.get_inference_directory(step))
-        evaluator.evaluate_and_save(checkpoint, run, reuse=True)
+    _score_checkpoint(configs, run, checkpoint, load_val_dataset(cfg), reuse=True)
+
+
+def _score_checkpoint(
+    configs: Sequence[CfgNode],
+    run: RunDirectory,
+    checkpoint: Checkpoint,
+    dataset: PanopticDataset,
+    reuse: bool,
+) -> None:
+    """Evaluate a checkpoint that this run need not have trained."""
+    step = len(configs) - 1
+    run_values = select_config_values(configs[-1], ["CONT.METHOD", "CONT.CACHE."])
+    cfg = replace_config_values(apply_run_configs(checkpoint.cfg, configs), run_values)
+    with log_to_step_file(run, step):
+        evaluator = StepEvaluator(cfg, dataset, run.get_inference_directory(step))
+        evaluator.evaluate_and_save(checkpoint, run, reuse)
 
 
 def _check_same_checkpoint(final_path: Path, checkpoint: Checkpoint) -> None:

@@ -36,12 +36,15 @@ class PanopticBatch(NamedTuple):
 
 
 def assign_queries(
-    probabilities: Tensor, masks: LazyMaskBatch, threshold: float, is_counted: Tensor | None = None
+    probabilities: Tensor,
+    masks: LazyMaskBatch,
+    threshold: float | Tensor,
+    is_counted: Tensor | None = None,
 ) -> QueryAssignment:
     """Assign pixels to the queries whose top class is an object with a score above `threshold`.
 
-    `probabilities` is [B, Q, K + 1]. Only the pixels in `is_counted` [B, H, W] count as assigned in
-    the overlap ratios.
+    `probabilities` is [B, Q, K + 1], and a tensor `threshold` is [Q]. Only the pixels in
+    `is_counted` [B, H, W] count as assigned in the overlap ratios.
     """
     scores, classes = probabilities.max(-1)
     is_selected = (classes < probabilities.shape[-1] - 1) & (scores > threshold)
@@ -54,7 +57,7 @@ def assign_queries(
 
 
 def panoptic_inference(
-    assignment: QueryAssignment, is_thing: Tensor, overlap_threshold: float
+    assignment: QueryAssignment, is_thing: Tensor, overlap_threshold: float | Tensor
 ) -> PanopticBatch:
     """Run Mask2Former's panoptic inference. `is_thing` is [K].
 

@@ -9,8 +9,8 @@ query as a new class with a higher posterior, but never as another base class.
 import torch
 from torch import Tensor
 
-from adapt.continual.mask_correction import compute_mask_corrections
 from adapt.continual.statistics import ClassStatistics, pool_descriptors
+from adapt.methods.shared_student.mask_correction import compute_mask_corrections
 from adapt.ops.lazy_masks import compute_softmax_log_odds
 from adapt.structures import PixelDecoderOutput, QueryPredictions
 

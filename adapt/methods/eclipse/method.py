@@ -8,7 +8,7 @@ from detectron2.config import CfgNode, configurable
 from torch import Tensor, nn
 
 from adapt.continual import METHOD_REGISTRY, Lesson, Method
-from adapt.continual.prompt_decoder import PromptDecoder
+from adapt.methods.eclipse.decoder import PromptDecoder
 from adapt.modeling import Mask2Former
 from adapt.modeling.criterion import Criterion
 from adapt.modeling.recipes import RECIPES
