@@ -50,6 +50,30 @@ def find_classes(names: Sequence[str], classes: Sequence[Category], option: str)
     return found
 
 
+def adopt_categories(
+    categories: Sequence[Category], model_classes: Sequence[Category], source: object
+) -> list[Category]:
+    """Return each of `categories` as one of `model_classes`, or else as a new class beside them.
+
+    Classes are matched by name. A new class keeps its id and its color unless they are in use.
+    """
+    matches = match_class_names(categories, model_classes, source)
+    all_classes, adopted = list(model_classes), []
+    new_classes_by_name: dict[str, Category] = {}
+    next_unused_id = max((c["id"] for c in [*model_classes, *categories]), default=0) + 1
+    for category, match in zip(categories, matches, strict=True):
+        name = normalize_name(category["name"])
+        if not match and name not in new_classes_by_name:
+            new_classes_by_name[name] = new_class = category.copy()
+            if any(new_class["id"] == other["id"] for other in all_classes):
+                new_class["id"], next_unused_id = next_unused_id, next_unused_id + 1
+            if any(new_class["color"] == other["color"] for other in all_classes):
+                new_class["color"] = generate_color(new_class["id"])
+            all_classes.append(new_class)
+        adopted.append(match or new_classes_by_name[name])
+    return adopted
+
+
 def match_class_names(
     queries: Sequence[str | Category], classes: Sequence[Category], source: object
 ) -> list[Category | None]:

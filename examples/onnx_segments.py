@@ -27,7 +27,7 @@ def segment_image(model_path: str, image_path: str) -> tuple[np.ndarray, list[di
     probabilities, logits = session.run(None, {"image": pixels})
 
     scores, labels = probabilities.max(1), probabilities.argmax(1)
-    keep = np.flatnonzero((labels < len(classes)) & (scores > metadata["score_threshold"]))
+    keep = np.flatnonzero((labels < len(classes)) & (scores > metadata["score_thresholds"]))
     id_map, segments = np.zeros((height, width), np.int32), []
     if not len(keep):
         return id_map, segments
@@ -42,7 +42,7 @@ def segment_image(model_path: str, image_path: str) -> tuple[np.ndarray, list[di
         segment_mask = is_assigned & is_in_mask
         if not segment_mask.any():
             continue
-        if is_assigned.sum() / is_in_mask.sum() < metadata["overlap_threshold"]:
+        if is_assigned.sum() / is_in_mask.sum() < metadata["overlap_thresholds"][keep[i]]:
             continue
         if category["isthing"] or category not in segments:
             segments.append(category)

@@ -14,6 +14,7 @@ from adapt.bench.benchmark_config import (
     force_query_scores,
 )
 from adapt.config import merge_config_values
+from adapt.continual import ContinualMask2Former
 from adapt.data.ade20k import CATEGORIES
 from adapt.data.dataset import load_panoptic_dataset
 from adapt.data.dataset_mapper import build_inference_input
@@ -27,7 +28,7 @@ NUM_CACHED_ITERATIONS = 20
 
 def build_inference_workload(benchmark: BenchmarkConfig, use_bf16: bool) -> Workload:
     """Return a workload that runs both decoders, fusion and post-processing on one image."""
-    model = build_model(_build_step_config(benchmark, 1, use_bf16)).eval()
+    model = _build_paper_model(_build_step_config(benchmark, 1, use_bf16)).eval()
     model.remove_teacher()
     if model.base_decoder is None:
         force_query_scores(model.decoder.classifier, NUM_SEGMENTS)
@@ -59,8 +60,14 @@ def build_cached_workload(benchmark: BenchmarkConfig, use_bf16: bool) -> Workloa
 def get_training_cost(benchmark: BenchmarkConfig) -> dict[str, float]:
     """Return the trainable parameter count, in millions, and the iteration count of step 1."""
     cfg = _build_step_config(benchmark, 1, False)
-    num_trainable = sum(p.numel() for p in build_model(cfg).parameters() if p.requires_grad)
+    num_trainable = sum(p.numel() for p in _build_paper_model(cfg).parameters() if p.requires_grad)
     return {"trained_m": num_trainable / 1e6, "iterations": get_max_iter(cfg)}
+
+
+def _build_paper_model(cfg: CfgNode) -> ContinualMask2Former:
+    model = build_model(cfg)
+    assert isinstance(model, ContinualMask2Former), "the benchmark's configs have one head"
+    return model
 
 
 def _build_step_config(benchmark: BenchmarkConfig, step: int, use_bf16: bool) -> CfgNode:
@@ -83,7 +90,7 @@ def _build_step_config(benchmark: BenchmarkConfig, step: int, use_bf16: bool) ->
 def _build_training_workload(
     benchmark: BenchmarkConfig, cfg: CfgNode, num_iterations: int
 ) -> Workload:
-    model = build_model(cfg)
+    model = _build_paper_model(cfg)
     if model.teacher is not None:
         force_query_scores(model.teacher.classifier, NUM_SEGMENTS)
     dataset = load_panoptic_dataset(benchmark.write_dataset(cfg.CONT.TASK))

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from adapt.config import get_config, select_config_values
 from adapt.errors import InputError
 from adapt.steps import read_steps
 from adapt.utils.file_io import open_atomic
+from adapt.utils.output_files import check_replaceable
 
 
 @dataclass(frozen=True)
@@ -79,3 +81,14 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         )
     except KeyError as error:
         raise InputError(f"{path} is not a complete ADAPT checkpoint: it lacks {error}") from None
+
+
+def check_output_path(path: Path, command: str, sources: Mapping[str, str]) -> None:
+    """Raise `InputError` unless `command`, whose checkpoints have `sources`, may write `path`."""
+    is_own_output = False
+    if path.is_file():
+        with suppress(InputError):
+            is_own_output = load_checkpoint(path).sources == sources
+    check_replaceable([path], command, [path] if is_own_output else [])
+    if path.suffix in (".pkl", ".safetensors"):
+        raise InputError(f"{path} would be a PyTorch file; use the suffix .pth, not {path.suffix}")

@@ -128,6 +128,33 @@ def run_evaluate_command(args: Namespace) -> None:
         print(f"\n{format_evaluation(result.scores)}\n\nReport: {report_path}")
 
 
+def run_merge_command(args: Namespace) -> None:
+    """Join models that were trained apart on one frozen trunk."""
+    from adapt.report.console_tables import format_classes
+    from adapt.workflows.edit_model import describe_classes, merge_models
+
+    if len(args.checkpoints) < 2:
+        raise InputError("merge needs at least two checkpoints")
+    cfg = merge_models(args.checkpoints, args.out)
+    print(f"{format_classes(describe_classes(cfg))}\n\nModel: {args.out}")
+
+
+def run_classes_command(args: Namespace) -> None:
+    """List a model's classes, or write a copy with classes renamed or removed."""
+    from adapt.checkpoint.serialization import load_checkpoint
+    from adapt.report.console_tables import format_classes
+    from adapt.workflows.edit_model import describe_classes, edit_classes
+
+    if bool(args.remove or args.rename) != bool(args.out):
+        raise InputError("--remove and --rename need --out, and --out needs one of them")
+    if args.out:
+        cfg = edit_classes(args.checkpoint, args.remove, args.rename, args.out)
+    else:
+        cfg = load_checkpoint(args.checkpoint).cfg
+    rows, footer = describe_classes(cfg), f"\n\nModel: {args.out}" if args.out else ""
+    print(json.dumps(rows) if args.json else format_classes(rows) + footer)
+
+
 def run_convert_command(args: Namespace) -> None:
     """Convert official or transformers Mask2Former weights to a checkpoint."""
     from adapt.workflows.convert import convert_checkpoint

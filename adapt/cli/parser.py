@@ -118,6 +118,21 @@ def build_parser() -> ArgumentParser:
     _add_tile_argument(evaluate_parser)
     _add_set_argument(evaluate_parser)
 
+    merge_parser = add_command("merge", commands.run_merge_command)
+    merge_parser.add_argument(
+        "checkpoints", type=Path, nargs="+", metavar="CHECKPOINT", help=CHECKPOINT_HELP
+    )
+    merge_parser.add_argument("--out", type=Path, required=True, metavar="OUT.pth")
+
+    classes_parser = add_command("classes", commands.run_classes_command)
+    classes_parser.add_argument("checkpoint", type=Path, help=CHECKPOINT_HELP)
+    classes_parser.add_argument("--json", action="store_true", help="print the classes as JSON")
+    classes_parser.add_argument("--remove", action="append", default=[], metavar="NAME")
+    classes_parser.add_argument(
+        "--rename", nargs=2, action="append", default=[], metavar=("OLD", "NEW")
+    )
+    classes_parser.add_argument("--out", type=Path, metavar="OUT.pth", help="for the edited model")
+
     convert_parser = add_command("convert", commands.run_convert_command)
     convert_parser.add_argument(
         "source", help="a .pkl or .pth file, or a transformers directory or hub name"

@@ -1,4 +1,4 @@
-"""`adapt export`: write the feature extractor, both decoders and their fusion as one ONNX graph."""
+"""`adapt export`: write the trunk, all decoders and their fusion as one ONNX graph."""
 
 import json
 import logging
@@ -12,10 +12,10 @@ import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor, nn
 
-from adapt.continual import ContinualMask2Former
 from adapt.errors import InputError
 from adapt.inference.predictor import Predictor
-from adapt.modeling.inputs import SIZE_DIVISIBILITY, get_image_sizes
+from adapt.modeling.inputs import SIZE_DIVISIBILITY
+from adapt.modeling.segmenter import QueryBatch, Segmenter
 from adapt.utils.file_io import open_atomic
 from adapt.utils.output_files import check_replaceable
 
@@ -25,22 +25,21 @@ TOLERANCE = 0.02  # rounding can flip a bit of an attention mask, which perturbs
 class ONNXExportWrapper(nn.Module):
     """Maps RGB uint8 [H, W, 3] to probabilities [Q, K + 1] and mask logits [Q, h, w].
 
-    The logits are at stride 4 of the image padded to a multiple of 32. Under QLF, Q counts
-    both decoders' queries.
+    The logits are at stride 4 of the image padded to a multiple of 32. Q counts the queries of all
+    decoders.
     """
 
-    def __init__(self, model: ContinualMask2Former) -> None:
+    def __init__(self, model: Segmenter) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        batched_inputs = [{"image": image.permute(2, 0, 1)}]
-        probabilities, embeddings, features = self.model.run_network(
-            self.model.preprocess_image(batched_inputs)
-        )
-        (masks,) = self.model.build_masks(embeddings, features, get_image_sizes(batched_inputs)[0])
-        logits = torch.einsum("qm,hwm->qhw", masks.embeddings, masks.features)
-        return probabilities[0], masks.apply_group_softmax(logits[None])[0]
+        queries = self.predict_queries(image)
+        (masks,) = queries.masks
+        return queries.probabilities[0], masks.compute_feature_logits()
+
+    def predict_queries(self, image: Tensor) -> QueryBatch:
+        return next(self.model.predict_queries([{"image": image.permute(2, 0, 1)}]))
 
 
 def export_onnx(checkpoint_path: Path, output_path: Path) -> float:
@@ -50,9 +49,12 @@ def export_onnx(checkpoint_path: Path, output_path: Path) -> float:
     """
     replaceable_paths = [output_path] if _is_exported_model(output_path) else []
     check_replaceable([output_path], "export", replaceable_paths)
-    predictor = Predictor(checkpoint_path, {"MODEL.DEVICE": "cpu"})
+    # A graph has fixed outputs, so it runs every head.
+    settings = {"MODEL.DEVICE": "cpu", "CONT.ADAPT_PLUS.ROUTING_THRESHOLD": 0.0}
+    predictor = Predictor(checkpoint_path, settings)
     wrapper = ONNXExportWrapper(predictor.model).eval().requires_grad_(False)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for name in ("torch.onnx", "torch.fx.experimental.symbolic_shapes", "onnxscript"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
@@ -65,12 +67,19 @@ def export_onnx(checkpoint_path: Path, output_path: Path) -> float:
             verbose=False,
         )
     assert program is not None
+    queries = wrapper.predict_queries(_generate_random_image(SIZE_DIVISIBILITY, SIZE_DIVISIBILITY))
+    score_thresholds, overlap_thresholds = (
+        np.broadcast_to(threshold, queries.probabilities.shape[1]).astype(float).round(6).tolist()
+        for threshold in (queries.score_threshold, queries.overlap_threshold)
+    )
     metadata = {
         "classes": predictor.classes,
         "short_side": predictor.cfg.INPUT.MIN_SIZE_TEST,
         "longest_side": predictor.cfg.INPUT.MAX_SIZE_TEST,
-        "score_threshold": predictor.model.score_threshold,
-        "overlap_threshold": predictor.model.overlap_threshold,
+        "score_threshold": min(score_thresholds),
+        "overlap_threshold": min(overlap_thresholds),
+        "score_thresholds": score_thresholds,  # of each query
+        "overlap_thresholds": overlap_thresholds,
     }
     proto = program.model_proto
     onnx.helper.set_model_props(proto, {"adapt": json.dumps(metadata)})

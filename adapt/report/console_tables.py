@@ -68,6 +68,20 @@ def format_learn_result(
     return _format_table(rows, ["held-out PQ", "before", "after"])
 
 
+def format_classes(rows: Sequence[dict[str, Any]]) -> str:
+    """Format the result of `describe_classes`."""
+    cells = [
+        [
+            *(row["name"], row["id"], "thing" if row["isthing"] else "stuff"),
+            *(row[key] for key in ("step", "heads", "images", "size")),
+            f"{row['threshold']:.2f}",
+        ]
+        for row in rows
+    ]
+    headers = "class", "id", "kind", "step", "heads", "images", "size", "threshold"
+    return tabulate(cells, headers, missingval="n/a", disable_numparse=True)
+
+
 def format_benchmark(results: dict[str, Any]) -> str:
     """Format the result of `run_benchmark`."""
     ratios = results["ratios"]

@@ -7,11 +7,9 @@ from detectron2.config import CfgNode
 
 from adapt.checkpoint.convert import read_external_model
 from adapt.checkpoint.integrity import limit_parameters
-from adapt.checkpoint.serialization import load_checkpoint, save_checkpoint
+from adapt.checkpoint.serialization import check_output_path, save_checkpoint
 from adapt.engine.build import build_model
-from adapt.errors import InputError
 from adapt.modeling.state_dict import load_state_dict_strict
-from adapt.utils.output_files import check_replaceable
 
 
 def convert_checkpoint(
@@ -25,23 +23,10 @@ def convert_checkpoint(
 
     See `read_external_model` for the other arguments.
     """
-    replaceable_paths = [output_path] if _is_converted_checkpoint(output_path) else []
-    check_replaceable([output_path], "convert", replaceable_paths)
-    if output_path.suffix in (".pkl", ".safetensors"):
-        raise InputError(
-            f"{output_path} would be a PyTorch file; use the suffix .pth, not {output_path.suffix}"
-        )
+    check_output_path(output_path, "convert", sources={})
     cfg, weights = read_external_model(source, categories_path, task, test_size)
     with limit_parameters(weights, Path(source)):
         model = build_model(cfg)
     load_state_dict_strict(model, weights, source)
     save_checkpoint(output_path, cfg, model.state_dict(), sources={})
     return cfg
-
-
-def _is_converted_checkpoint(path: Path) -> bool:
-    """Return whether `path` is a checkpoint without `sources`, which only training records."""
-    try:
-        return not load_checkpoint(path).sources
-    except InputError:
-        return False

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from adapt.categories import Category, generate_color, match_class_names, normalize_name
+from adapt.categories import Category, adopt_categories
 from adapt.data.dataset import PanopticDataset
 from adapt.utils.image_io import find_indices
 
@@ -24,23 +24,11 @@ def remap_categories(
     used_categories = [
         c for c in dataset.categories if c["id"] in dataset.all_segments.category_ids
     ]
-    matches = match_class_names(used_categories, model_classes, dataset.path)
-    categories = list(model_classes)
-    new_categories_by_name: dict[str, Category] = {}
-    remapped_ids = []
-    next_unused_id = max(c["id"] for c in [*model_classes, *dataset.categories]) + 1
-    for category, match in zip(used_categories, matches, strict=True):
-        name = normalize_name(category["name"])
-        if not match and name not in new_categories_by_name:
-            new_categories_by_name[name] = new_category = category.copy()
-            if any(new_category["id"] == other["id"] for other in categories):
-                new_category["id"], next_unused_id = next_unused_id, next_unused_id + 1
-            if any(new_category["color"] == other["color"] for other in categories):
-                new_category["color"] = generate_color(new_category["id"])
-            categories.append(new_category)
-        new_id = (match or new_categories_by_name[name])["id"]
-        remapped_ids.append(new_id)
-        status = "existing" if match else "new"
+    adopted = adopt_categories(used_categories, model_classes, dataset.path)
+    model_ids, remapped_ids = {c["id"] for c in model_classes}, [c["id"] for c in adopted]
+    categories = list({c["id"]: c for c in [*model_classes, *adopted]}.values())
+    for category, new_id in zip(used_categories, remapped_ids, strict=True):
+        status = "existing" if new_id in model_ids else "new"
         logger.info("  %s: %s class, id %d -> %d", category["name"], status, category["id"], new_id)
     rows = find_indices(
         dataset.all_segments.category_ids, np.array([c["id"] for c in used_categories], np.int64)

@@ -212,7 +212,7 @@ class MultiHeadMask2Former(Segmenter):
 
     def _select_heads(self, trunk_outputs: Mapping[SizeLimits, TrunkOutput]) -> list[int]:
         """Return the heads of whose classes some cell of the image may be."""
-        if not (self.discriminant and self.routing_threshold) or torch.compiler.is_exporting():
+        if not (self.discriminant and self.routing_threshold):
             return self.active_indices
         peaks_by_size = {
             limits: (output.cell_posteriors @ self.is_head_class.float().T).amax((0, 1)).tolist()
