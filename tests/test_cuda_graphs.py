@@ -13,7 +13,7 @@ from adapt.data.dataset_mapper import build_inference_input
 from adapt.data.step_dataset import StepDataset
 from adapt.engine.build import build_model, load_model
 from adapt.engine.trainer import Trainer
-from adapt.methods import Adapt, AdaptPlus
+from adapt.methods import Adapt
 from adapt.workflows.protocol_runner import run_protocol
 
 pytestmark = pytest.mark.gpu
@@ -43,12 +43,6 @@ def trainer_factory(trained_run, synthetic_dataset, tmp_path):
                 key = name.removeprefix("teacher_trunk.").replace("teacher.", "decoder.")
                 if key in weights and weights[key].shape == tensor.shape:
                     tensor.copy_(weights[key])
-        if isinstance(model.method, AdaptPlus):  # arbitration requires class statistics
-            statistics = {
-                k: t for k, t in checkpoint.weights.items() if k.startswith("statistics.")
-            }
-            model.load_weights(model.state_dict() | statistics, "step 2")
-            assert model.statistics is not None
         step_dataset = StepDataset(load_panoptic_dataset(synthetic_dataset[0]), cfg.MODEL.CLASSES)
         return Trainer(cfg, model, step_dataset, tmp_path)
 
@@ -72,7 +66,7 @@ def copy_parameters(trainer):
 @pytest.mark.parametrize(
     "overrides",
     [
-        *({"CONT.METHOD": name} for name in ("adapt", "adapt_plus", "finetune", "mib", "plop")),
+        *({"CONT.METHOD": name} for name in ("adapt", "finetune", "mib", "plop")),
         {"CONT.METHOD": "comformer", "MODEL.MASK_FORMER.RECIPE": "comformer"},
         {"CONT.METHOD": "eclipse"},
         {"CONT.CACHE.VIEWS": 1},

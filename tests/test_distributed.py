@@ -18,7 +18,7 @@ from adapt.engine.launch import LaunchConfig, launch
 from adapt.engine.trainer import Trainer
 from adapt.run_directory import RunDirectory
 
-METHODS = "adapt", "adapt_plus", "mib", "plop", "comformer", "eclipse"
+METHODS = "adapt", "mib", "plop", "comformer", "eclipse"
 
 
 def run_two_iterations(run, train_path, method, accumulation_steps):
@@ -91,6 +91,26 @@ def test_ddp_gradient_matches_single_process_when_one_rank_has_no_targets(
     for (method, _), (actual, _) in rank0_results.items():
         expected, _ = run_two_iterations(trained_run, synthetic_dataset[0], method, 1)
         assert_gradients_close(actual, expected)
+
+
+def test_head_trains_on_two_processes(trained_run, make_overrides, run_cli, tmp_path):
+    def train_head(name, *options):
+        overrides = make_overrides(tmp_path / name, "CONT.METHOD", "adapt_plus")
+        overrides += "CONT.WEIGHTS", trained_run.get_final_checkpoint_path(0)
+        run_cli(
+            "train",
+            "--config-file",
+            "demo/step1.yaml",
+            *options,
+            *overrides,
+            "SOLVER.BASE_LR",
+            1e-5,
+        )
+        return load_checkpoint(tmp_path / name / "step1" / "model_final.pth").weights
+
+    torch.testing.assert_close(
+        train_head("two", "--num-gpus", 2), train_head("one"), atol=1e-3, rtol=1e-3
+    )
 
 
 @pytest.mark.parametrize("launcher", ["gpus", "torchrun", "machines"])

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from adapt.checkpoint.serialization import load_checkpoint
-from adapt.continual.prompt_decoder import manipulate_logits
 from adapt.data.dataset import load_panoptic_dataset
 from adapt.data.dataset_mapper import build_inference_input
 from adapt.engine.build import build_model, load_model
+from adapt.methods.eclipse.decoder import manipulate_logits
 from adapt.modeling.state_dict import strip_prefix
 from adapt.workflows.protocol_runner import run_protocol
 

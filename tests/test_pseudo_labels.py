@@ -44,7 +44,7 @@ def test_pseudo_labels_cover_only_unlabelled_pixels():
     assert actual.classes.tolist() == [7, 1, 3]
 
 
-@pytest.mark.parametrize("method", ["adapt", "adapt_plus", "comformer", "plop"])
+@pytest.mark.parametrize("method", ["adapt", "comformer", "plop"])
 @pytest.mark.parametrize(
     ("overrides", "expected_ids", "expected_classes"),
     [

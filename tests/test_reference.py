@@ -15,6 +15,7 @@ import torch
 from adapt import Predictor
 from adapt.checkpoint.serialization import load_checkpoint, save_checkpoint
 from adapt.config import format_overrides, select_config_values
+from adapt.methods.adapt_plus import MultiHeadMask2Former
 from adapt.workflows.protocol_runner import run_protocol
 
 TESTS_DIRECTORY = Path(__file__).parent
@@ -89,6 +90,8 @@ def run_case(case, make_overrides, image_path, output_directory):
     image = torch.from_numpy(segmentation.image.copy()).permute(2, 0, 1)
     with torch.no_grad():
         model = predictor.model
+        if isinstance(model, MultiHeadMask2Former):
+            model = model.heads[-1]
         features = model.extract_features(model.preprocess_image([{"image": image}]))
         prediction, _ = model.predict(features)
     return results | {

@@ -3,39 +3,19 @@
 import numpy as np
 import pytest
 import torch
+from scenes import write_scenes
 
 from adapt import Predictor
 from adapt.checkpoint.serialization import load_checkpoint, save_checkpoint
 from adapt.data.dataset import load_panoptic_dataset
-from adapt.data.formats.panoptic_writer import PanopticWriter
-from adapt.data.synthetic import CATEGORIES, STUFF_COLORS, generate_synthetic_sample
+from adapt.data.synthetic import STUFF_COLORS
 from adapt.engine.build import load_model
 from adapt.engine.step_evaluation import StepEvaluator
 from adapt.run_directory import RunDirectory
-from adapt.utils.image_io import write_image
 from adapt.workflows.protocol_runner import run_step
 
-CATEGORIES_BY_NAME = {category["name"]: category for category in CATEGORIES}
 BASE_THING_NAMES = ["house", "tree", "ball"]
 IMAGE_SIZE = 64
-
-
-def write_dataset(root, split, image_count, thing_names, labelled_names):
-    """Write synthetic images of `thing_names`, and annotate only `labelled_names`."""
-    categories = [CATEGORIES_BY_NAME[name] for name in labelled_names]
-    thing_categories = [CATEGORIES_BY_NAME[name] for name in thing_names]
-    writer = PanopticWriter(root / "annotations" / f"panoptic_{split}.json", categories)
-    entries = []
-    for index in range(image_count):
-        rng = np.random.default_rng([*split.encode(), index])
-        image, id_map, segments = generate_synthetic_sample(IMAGE_SIZE, rng, thing_categories)
-        segments = [s for s in segments if s["category_id"] in [c["id"] for c in categories]]
-        id_map = id_map * np.isin(id_map, [segment["id"] for segment in segments])
-        stem = f"{split}_{index}"
-        write_image(root / split / f"{stem}.png", image)
-        entries.append(writer.write_png(index, f"{stem}.png", stem, id_map, segments))
-    writer.write_json(entries)
-    return writer.path
 
 
 @pytest.fixture(scope="module")
@@ -43,10 +23,10 @@ def annotation_paths(tmp_path_factory):
     root, base_names = tmp_path_factory.mktemp("retention"), [*STUFF_COLORS, *BASE_THING_NAMES]
     thing_names = [*BASE_THING_NAMES, "star", "kite"]
     return {
-        "base": write_dataset(root, "base", 150, thing_names, base_names),
-        "star": write_dataset(root, "star", 30, ["star"], ["star"]),
-        "kite": write_dataset(root, "kite", 30, ["kite"], ["kite"]),
-        "val": write_dataset(root, "val", 40, thing_names, [*STUFF_COLORS, *thing_names]),
+        "base": write_scenes(root, "base", 150, thing_names, base_names),
+        "star": write_scenes(root, "star", 30, ["star"], ["star"]),
+        "kite": write_scenes(root, "kite", 30, ["kite"], ["kite"]),
+        "val": write_scenes(root, "val", 40, thing_names, [*STUFF_COLORS, *thing_names]),
     }
 
 
@@ -55,7 +35,7 @@ def base_checkpoint_path(annotation_paths, make_overrides, tmp_path_factory):
     overrides = make_overrides(
         tmp_path_factory.mktemp("base"),
         *("DATASETS.TRAIN", annotation_paths["base"], "DATASETS.TEST", annotation_paths["val"]),
-        *("SOLVER.MAX_ITER", 350, "SOLVER.WARMUP_ITERS", 20, "CONT.ITERS_PER_CLASS", 150),
+        *("SOLVER.MAX_ITER", 350, "SOLVER.WARMUP_ITERS", 20),
         *("MODEL.MASK_FORMER.TEST.OBJECT_MASK_THRESHOLD", 0.5),
         *("MODEL.MASK_FORMER.TEST.OVERLAP_THRESHOLD", 0.5),
     )
@@ -98,13 +78,13 @@ def test_learn_retains_classes_absent_from_new_images(
         paths = [remove_statistics(base_checkpoint_path, tmp_path / "base.pth")]
     for name in ("star", "kite"):
         path, stdout = run_learn_command(
-            run_cli, paths[-1], annotation_paths[name], tmp_path / "run"
+            run_cli, paths[-1], annotation_paths[name], tmp_path / "run", "SOLVER.MAX_ITER", 150
         )
         paths.append(path)
     base_scores, step1_scores, step2_scores = (
         compute_scores(path, annotation_paths["val"], tmp_path / "scores") for path in paths
     )
-    # Without arbitration, the PQ of the base things drops by 12 to 16 and that of star is 0. The
+    # Without class statistics in the fusion, the PQ of the base things drops by 12 to 16 and that of star is 0. The
     # tolerances cover floating-point differences between CPUs, which change the trained weights.
     assert base_scores["base_things"] > 30
     tolerance = 3 if has_statistics else 8
@@ -122,16 +102,16 @@ def test_learn_retains_classes_absent_from_new_images(
     ("method", "recipe"),
     [
         ("adapt", "stock"),
-        ("adapt_plus", "stock"),
         ("finetune", "stock"),
         ("comformer", "comformer"),
         ("eclipse", "eclipse"),
     ],
 )
-def test_learn_freezes_decoders_of_model_without_statistics(
+def test_learn_keeps_the_queries_of_a_model_without_statistics(
     method, recipe, annotation_paths, make_overrides, run_cli, tmp_path
 ):
     overrides = "CONT.METHOD", method, "MODEL.MASK_FORMER.RECIPE", recipe, "SOLVER.MAX_ITER", 1
+    overrides += "CONT.FUSION", "plf"  # which the added steps must not change
     for step in range(2):
         run = run_step(
             f"demo/step{step}.yaml",
@@ -151,10 +131,9 @@ def test_learn_freezes_decoders_of_model_without_statistics(
     )
     batch = [{"image": torch.randint(256, (3, IMAGE_SIZE, IMAGE_SIZE))}]
     with torch.no_grad():
-        features = initial_model.extract_features(initial_model.preprocess_image(batch))
-        expected, _ = initial_model.predict(features)
-        images = extended_model.preprocess_image(batch)
-        features = extended_model.extract_features(images)
-        torch.testing.assert_close(extended_model.base_decoder.predict(features)[0], expected)
-        actual = extended_model.run_network(images)[0][:, : expected.probabilities.shape[1]]
-    torch.testing.assert_close(actual[..., :6], expected.probabilities[..., :6])
+        expected, actual = (next(m.predict_queries(batch)) for m in (initial_model, extended_model))
+    num_queries = expected.probabilities.shape[1]
+    torch.testing.assert_close(
+        actual.probabilities[:, :num_queries, :6], expected.probabilities[..., :6]
+    )
+    assert actual.score_threshold[[0, -1]].tolist() == pytest.approx([0.8, 0.5])

@@ -1,15 +1,19 @@
 """The starter model: its size, its backbone's digest, and `adapt learn` from its weights."""
 
+import json
+import os
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from adapt import Predictor
 from adapt.checkpoint import starter
+from adapt.checkpoint.heads import split_heads
 from adapt.checkpoint.serialization import load_checkpoint
 from adapt.checkpoint.tensor_files import load_tensors
-from adapt.config import load_config, select_config_values
-from adapt.config_keys import ARCHITECTURE_KEYS
+from adapt.config import load_config, select_scope
+from adapt.config_keys import Scope
 from adapt.data.builtin import load_dataset
 from adapt.errors import InputError
 
@@ -21,7 +25,7 @@ def starter_checkpoint():
     try:
         return load_checkpoint("voc")
     except InputError as error:
-        if "Hugging Face hub" not in str(error):
+        if "Hugging Face hub" not in str(error) or os.environ.get("CI") == "true":
             raise
         pytest.skip(f"the backbone is unavailable: {error}")
 
@@ -29,9 +33,7 @@ def starter_checkpoint():
 @pytest.mark.parametrize("device_type", ["cpu", "cuda"])
 def test_file_is_small_and_has_the_architecture_of_learn(device_type):
     assert STARTER_PATH.stat().st_size < 10e6
-    expected = select_config_values(
-        load_config(f"learn/starter_{device_type}.yaml"), ARCHITECTURE_KEYS
-    )
+    expected = select_scope(load_config(f"learn/starter_{device_type}.yaml"), Scope.ARCHITECTURE)
     assert expected.items() <= load_tensors(STARTER_PATH)["config"].items()
 
 
@@ -51,13 +53,22 @@ def test_starter_model_segments_a_photograph(
     assert {s.category_id for s in result.segments} == set(dataset.get_segments(0).category_ids)
 
 
-@pytest.mark.parametrize(("checkpoint_args", "step", "num_classes"), [(["voc"], 1, 29), ([], 0, 8)])
-def test_learn_starts_from_the_starter_model(
-    checkpoint_args, step, num_classes, starter_checkpoint, synthetic_dataset, run_cli, tmp_path
+def test_added_head_equals_the_head_of_a_first_model(
+    starter_checkpoint, synthetic_dataset, run_cli, tmp_path
 ):
-    args = "--data", synthetic_dataset[1], "--out", tmp_path, "--tile", 64
-    run_cli("learn", *checkpoint_args, *args, "SOLVER.MAX_ITER", 1, "SOLVER.BASE_LR", 1e-6)
-    weights = load_checkpoint(tmp_path / f"step{step}" / "model_final.pth").weights
-    assert len(weights["decoder.classifier.bias"]) == num_classes + 1
+    args = "--data", synthetic_dataset[1], "--tile", 64, "SOLVER.MAX_ITER", 2
+    args += "MODEL.MASK_FORMER.NUM_OBJECT_QUERIES", 30, "MODEL.DEVICE", "cpu"
+    run_cli("learn", *args, "--out", tmp_path / "alone")
+    run_cli("learn", "voc", *args, "--out", tmp_path / "added")
+    _, (expected,) = split_heads(load_checkpoint(tmp_path / "alone/step0/model_final.pth"))
+    _, (base, added) = split_heads(load_checkpoint(tmp_path / "added/step1/model_final.pth"))
+    torch.testing.assert_close(added.weights, expected.weights, atol=0, rtol=0)
+    _, (starter_head,) = split_heads(starter_checkpoint)
+    torch.testing.assert_close(base.weights, starter_head.weights, atol=0, rtol=0)
     key = "decoder.query_feat.weight"
-    torch.testing.assert_close(weights[key], starter_checkpoint.weights[key], atol=1e-4, rtol=0)
+    torch.testing.assert_close(added.weights[key][:24], base.weights[key], atol=1e-3, rtol=0)
+    rows = json.loads(run_cli("classes", tmp_path / "added/step1/model_final.pth", "--json"))
+    assert {(row["step"], row["size"], row["threshold"]) for row in rows} == {
+        (0, 256, 0.7),
+        (1, 64, 0.5),
+    }

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from adapt.continual.statistics import ClassStatistics, pool_descriptors
+from adapt.methods.adapt_plus.discriminant import PooledDiscriminant
 
 
 def test_descriptor_equals_normalized_masked_mean():
@@ -41,12 +42,21 @@ def test_incremental_statistics_equal_joint_statistics():
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-5)
 
 
+def test_pooled_discriminant_of_two_heads_equals_joint_discriminant():
+    labels = torch.arange(90) % 5
+    descriptors, empty = torch.randn(90, 6) + labels[:, None], ClassStatistics(0, [6])
+    first = empty.add_classes(range(3), descriptors[labels < 3], labels[labels < 3])
+    second = empty.add_classes(range(2), descriptors[labels >= 3], labels[labels >= 3] - 3)
+    pooled = PooledDiscriminant.fit([second.state_dict(), first.state_dict()], [[3, 4], [0, 1, 2]])
+    expected = empty.add_classes(range(5), descriptors, labels).compute_logits(descriptors)
+    torch.testing.assert_close(pooled(descriptors), expected.softmax(-1), atol=1e-4, rtol=1e-3)
+
+
 def test_confusion_is_nonzero_only_between_overlapping_classes():
     labels = torch.arange(300) % 3
     descriptors = torch.randn(300, 2) + torch.tensor([[0, 0], [1, 0], [0, 50]])[labels]
-    confusion = (
-        ClassStatistics(0, [1, 1]).add_classes(range(4), descriptors, labels).estimate_confusion()
-    )
+    statistics = ClassStatistics(0, [1, 1]).add_classes(range(4), descriptors, labels)
+    confusion = PooledDiscriminant.fit([statistics.state_dict()], [range(4)]).estimate_confusion()
     assert confusion[0, 1].item() == pytest.approx(confusion[1, 0].item(), abs=1e-4)
     assert confusion[0, 1] > 0.3
     assert (confusion > 1e-6).sum() == 2  # class 2 is separable, and class 3 has no segments

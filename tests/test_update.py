@@ -1,57 +1,58 @@
 """`adapt learn --update`, which trains on further labels of an existing class."""
 
+import json
+
 import pytest
-import torch
+from scenes import write_scenes
 
 from adapt import Predictor
-from adapt.checkpoint.serialization import load_checkpoint
-from adapt.continual.statistics import ClassStatistics
 from adapt.data.dataset import load_panoptic_dataset
-from adapt.data.dataset_mapper import build_inference_input
 from adapt.data.synthetic import write_synthetic_dataset
 
 
-def test_updated_statistics_equal_joint_statistics():
-    descriptors, labels = torch.randn(40, 6), torch.arange(40) % 2
-    empty = ClassStatistics(0, [6])
-    expected = empty.add_classes(range(2), descriptors, labels)
-    actual = empty.add_classes(range(2), descriptors[:15], labels[:15])
-    actual = actual.add_classes(range(2, 2), descriptors[15:], labels[15:])
-    for name in ("counts", "means", "scatter", "discriminant_weight"):
-        torch.testing.assert_close(
-            getattr(actual, name), getattr(expected, name), atol=1e-4, rtol=1e-4
-        )
+def get_table_rows(stdout):
+    """Return the PQ before and after, by class name."""
+    rows = (line.split() for line in stdout.splitlines())
+    return {row[0]: row[1:] for row in rows if len(row) == 3}
 
 
-def test_update_trains_base_and_added_classes(trained_run, run_cli, tmp_path):
+def test_update_improves_a_weak_class_beside_a_new_one(trained_run, run_cli, tmp_path):
     labels_path = write_synthetic_dataset(tmp_path / "data", "more", 60, 64, seed=5)
     args = "--data", labels_path, "--out", tmp_path / "run"
-    # The first step adds the two remaining classes beside the update.
-    run_cli(
-        "learn",
-        trained_run.get_final_checkpoint_path(0),
-        *args,
-        "--update",
-        "Ball",
-        "SOLVER.MAX_ITER",
-        1,
-    )
-    first_path = tmp_path / "run" / "step1" / "model_final.pth"
-    with pytest.raises(SystemExit, match=r"no new class to learn.*--update NAME"):
-        run_cli("learn", first_path, *args)
-    schedule = "SOLVER.MAX_ITER", 150, "SOLVER.BASE_LR", 0.002
-    stdout = run_cli("learn", first_path, *args, "--update", "house", "--update", "star", *schedule)
-    rows = {line.split()[0]: line.split()[1:] for line in stdout.splitlines() if line}
+    first_path = trained_run.get_final_checkpoint_path(1)
+    stdout = run_cli("learn", first_path, *args, "--update", "Star", "SOLVER.MAX_ITER", 200)
+    rows = get_table_rows(stdout)
     assert float(rows["star"][1]) > float(rows["star"][0]) + 5
-    assert float(rows["sky"][1]) > float(rows["sky"][0]) - 5
-    checkpoint = load_checkpoint(tmp_path / "run" / "step2" / "model_final.pth")
-    assert (checkpoint.cfg.CONT.UPDATE, checkpoint.cfg.MODEL.UPDATED_CLASSES) == ([3, 6], [3, 5, 6])
-    model = Predictor(checkpoint.path).model
-    images = [load_panoptic_dataset(labels_path).read_sample(index)[0] for index in range(8)]
-    inputs = [build_inference_input(image, 64, 64) for image in images]
-    probabilities, *_ = model.run_network(model.preprocess_image(inputs))
-    student_scores = probabilities[:, 24:].amax((0, 1))  # after the base decoder's queries
-    assert student_scores[3] > 0.5 and student_scores[4] == 0  # house is updated, and tree is not
+    assert rows["kite"][0] == "n/a"
+    assert "star is now predicted by" in stdout
+    with pytest.raises(SystemExit, match=r"no new class to learn.*--update NAME"):
+        run_cli("learn", tmp_path / "run" / "step2" / "model_final.pth", *args)
+
+
+def test_update_with_wrong_labels_leaves_predictions_unchanged(trained_run, run_cli, tmp_path):
+    labels_path = write_scenes(tmp_path, "wrong", 10, ["ball"], ["grass"])
+    contents = json.loads(labels_path.read_text())
+    contents["categories"][0]["name"] = "sky"
+    labels_path.write_text(json.dumps(contents))
+    val_path = write_scenes(tmp_path, "val", 6, ["ball"], ["sky", "grass", "road"])
+    first_path = trained_run.get_final_checkpoint_path(0)
+    args = "--data", labels_path, "--val", val_path, "--out", tmp_path / "run", "--update", "sky"
+    stdout = run_cli("learn", first_path, *args, "SOLVER.MAX_ITER", 60)
+    assert "sky is unchanged" in stdout
+    image_paths = load_panoptic_dataset(val_path).list_image_paths()
+    expected, actual = (
+        [(result.ids.tolist(), result.segments) for result in Predictor(path)(image_paths)]
+        for path in (first_path, tmp_path / "run" / "step1" / "model_final.pth")
+    )
+    assert actual == expected
+    assert run_cli("learn", first_path, *args, "SOLVER.MAX_ITER", 60) == stdout
+
+
+def test_update_without_held_out_images_is_rejected(trained_run, run_cli, tmp_path):
+    labels_path = write_scenes(tmp_path, "few", 3, ["ball"], ["ball"])
+    args = "--data", labels_path, "--out", tmp_path / "run", "--update", "ball"
+    with pytest.raises(SystemExit, match="no held-out image has that class"):
+        run_cli("learn", trained_run.get_final_checkpoint_path(0), *args)
 
 
 @pytest.mark.parametrize(

@@ -83,9 +83,9 @@ def test_frozen_vit_keeps_its_pretrained_weights(vit_run):
     assert torch.equal(
         weights["backbone.model.blocks.0.attn.qkv.weight"], expected["blocks.0.attn.qkv.weight"]
     )
-    assert weights["statistics.means"].shape == (8, 64)
-    assert weights["decoder.mask_residual.weight"].any()
-    assert "base_decoder.mask_residual.weight" not in weights
+    assert [len(weights[f"heads.{i}.statistics.means"]) for i in range(3)] == [6, 1, 1]
+    first, second = (weights[f"heads.{i}.pixel_decoder.input_proj.weight"] for i in (1, 2))
+    assert not torch.equal(first, second)
 
 
 def test_unfrozen_vit_trains(make_overrides, tmp_path):

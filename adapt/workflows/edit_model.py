@@ -1,6 +1,7 @@
 """`adapt merge` and `adapt classes`: join, list, rename and remove a model's classes."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -99,34 +100,37 @@ def merge_models(paths: Sequence[Path], output_path: Path) -> CfgNode:
     _check_output_path(output_path, "merge", paths)
     checkpoints = sorted(map(_load_finished_checkpoint, paths), key=_get_merge_order)
     trunk, _ = split_heads(checkpoints[0])
-    heads_by_digest: dict[str, StoredHead] = {}
-    replaced_outputs: set[tuple[str, int]] = set()
     classes: list[Category] = []
+    copies_by_digest: dict[str, list[StoredHead]] = defaultdict(list)
+    replaced_outputs: dict[str, set[int]] = defaultdict(set)
     for checkpoint in checkpoints:
         own_trunk, heads = split_heads(checkpoint)
         _check_same_trunk(checkpoints[0], trunk, checkpoint, own_trunk)
         category_by_id = _adopt_classes(checkpoint, classes)
         classes += [category for category in category_by_id.values() if category not in classes]
-        ids_by_head = list_predicted_ids([head.steps for head in heads])
-        for head, ids in zip(heads, ids_by_head, strict=True):
-            digest = compute_weights_digest(head.weights)
-            merged_head = heads_by_digest.get(digest, head)
-            merged_classes = list_head_classes(merged_head.steps)
+        for head, ids in zip(heads, list_predicted_ids([h.steps for h in heads]), strict=True):
+            digest, head_classes = compute_weights_digest(head.weights), []
             for output, trained in enumerate(list_head_classes(head.steps)):
-                if not trained.is_removed and ids[output] is None:
-                    replaced_outputs.add((digest, output))
-                if merged_head is head or merged_classes[output].is_removed:
-                    category = category_by_id.get(trained.category["id"], trained.category)
-                    merged_classes[output] = replace(trained, category=category)
-                # A replacement applies to its own model's heads, not to those of the others.
-                merged_classes[output] = replace(
-                    merged_classes[output],
-                    is_removed=merged_classes[output].is_removed
-                    or (digest, output) in replaced_outputs,
-                    is_replacement=False,
-                )
-            heads_by_digest[digest] = _replace_classes(merged_head, merged_classes)
-    return _save_model(output_path, "merge", checkpoints[0].cfg, trunk, heads_by_digest.values())
+                if not trained.is_removed:
+                    category = category_by_id[trained.category["id"]]
+                    trained = TrainedClass(category, trained.image_count)
+                    # A replacement applies to its own model's heads, so it becomes a removal.
+                    if ids[output] is None:
+                        replaced_outputs[digest].add(output)
+                head_classes.append(trained)
+            copies_by_digest[digest].append(_replace_classes(head, head_classes))
+    heads = [_join_copies(c, replaced_outputs[digest]) for digest, c in copies_by_digest.items()]
+    return _save_model(output_path, "merge", checkpoints[0].cfg, trunk, heads)
+
+
+def _join_copies(copies: Sequence[StoredHead], replaced_outputs: Container[int]) -> StoredHead:
+    """Return one head with the classes that any of its `copies` has, except the replaced ones."""
+    classes = []
+    versions_by_output = zip(*(list_head_classes(copy.steps) for copy in copies), strict=True)
+    for output, versions in enumerate(versions_by_output):
+        trained = min(versions, key=lambda version: version.is_removed)
+        classes.append(replace(trained, is_removed=True) if output in replaced_outputs else trained)
+    return _replace_classes(copies[0], classes)
 
 
 def _get_merge_order(checkpoint: Checkpoint) -> tuple[int, list[str], str]:

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from adapt.continual.arbitration import arbitrate_queries
 from adapt.continual.statistics import ClassStatistics
+from adapt.methods.shared_student.arbitration import arbitrate_queries
 from adapt.structures import PixelDecoderOutput, QueryPredictions
 
 BASE, STUDENT = range(2)  # the index of each decoder's query, and of its class

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from adapt.continual.arbitration import arbitrate_queries
 from adapt.continual.statistics import ClassStatistics
+from adapt.methods.shared_student.arbitration import arbitrate_queries
 from adapt.structures import PixelDecoderOutput, QueryPredictions
 
 CLASS_NAMES = "ground", "bus", "train"  # ground is stuff, and train is the student's class
