@@ -154,6 +154,12 @@ def read_class_map(path: Path) -> ClassMap:
     return samples.astype(np.uint8) if samples.dtype == bool else samples
 
 
+def read_image_mode(path: Path) -> str:
+    """Return Pillow's name of the pixel format, such as "P" or "RGBA", without decoding."""
+    with _open_image(path) as image:
+        return image.mode
+
+
 def is_8_bit_grayscale(path: Path) -> bool:
     with _open_image(path) as image:
         return isinstance(image, PngImageFile) and image.tile[0].args == "L"
