@@ -188,7 +188,7 @@ def test_unsupported_format_is_named(name, text, is_directory, message, read_seg
     ],
 )
 def test_yolo_paths_of_another_machine(description, note_count, read_segments, tmp_path):
-    write_text(path := tmp_path / "data.yaml", f"names: [cat, dog]\n{description}")
+    write_text(path := tmp_path / "data.yaml", f"names: {{1: dog}}\n{description}")
     write_text(tmp_path / "train.txt", "data/train/images/a.JPG")  # as CVAT exports it
     write_photo(tmp_path / "train/images/a.JPG")
     write_text(tmp_path / "train/images/._a.JPG", "AppleDouble")
@@ -259,13 +259,13 @@ def test_labelme_image_is_found(stated_path, image_path, read_segments, tmp_path
     write_text(tmp_path / "labels" / "._a.json", "AppleDouble")
     write_text(tmp_path / "labels" / "0_settings.json", "[1]")
     write_photo(tmp_path / image_path)
-    assert read_segments(tmp_path / "labels") == {"a.jpg": [SQUARE]}
+    assert read_segments(tmp_path / "labels") == {image_path.removeprefix("labels/"): [SQUARE]}
 
 
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"imagePath": "b.jpg", "imageData": "AAAA"}, r"b\.json has .* its imageData is not read"),
+        ({"imagePath": "b.jpg", "imageData": "AAAA"}, r"b\.json .*imageData is not read"),
         ({"shapes": [{"label": " ", "points": []}]}, r"b\.json: shape 0 has the invalid label"),
         ({"shapes": [{"label": "a", "points": [], "shape_type": "x"}]}, "the unknown type 'x'"),
         ({"shapes": [{"label": "a", "points": [[None, 1]]}]}, r"b\.json .*shapes\[0\]\.points"),
@@ -311,7 +311,7 @@ def test_voc_instance_masks_take_classes_from_class_masks(read_segments, tmp_pat
 
 @pytest.mark.parametrize(
     ("image_directory", "message"),
-    [("images", r"a\.png has the values 254 and 255"), ("masks", "is also --images")],
+    [("images", r"a\.png has intermediate values"), ("masks", "cannot hold both")],
 )
 def test_ambiguous_masks_are_rejected(image_directory, message, read_segments, tmp_path):
     write_photo(tmp_path / "images" / "a.jpg")

@@ -224,7 +224,7 @@ def test_void_category_does_not_shift_class_split(tmp_path):
 def test_label_png_is_not_substituted_for_missing_image(tmp_path):
     labels = write_panoptic(tmp_path, [make_id_map(0)], ["1.png"])
     (labels.image_directory / "1.png").unlink()
-    with pytest.raises(InputError, match="is a label PNG"):
+    with pytest.raises(InputError, match=r"1\.png, which is not under"):
         read_labels(replace(labels, image_directory=tmp_path))
 
 

@@ -123,7 +123,7 @@ def test_nested_files_are_paired_and_hidden_files_are_skipped(tmp_path, monkeypa
         (lambda path: save_image(path, [[1]], format="JPEG"), r"1\.png contains JPEG data"),
         (lambda path: save_image(path, [[1, 1]]), r"1\.jpg is 1 x 1, .*1\.png are 2 x 1"),
         (lambda path: path.write_bytes(path.read_bytes()[:42]), r"1\.png is truncated"),
-        (lambda path: path.unlink(), r"1\.jpg has no class map"),
+        (lambda path: path.unlink(), r"1\.jpg has no label file"),
         (lambda path: save_image(path.with_stem("2"), [[1]]), r"2\.png has no image"),
         (lambda path: save_image(path.parents[1] / "images/1.bmp", [[1]]), "the same stem"),
     ],

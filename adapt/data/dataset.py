@@ -19,6 +19,7 @@ from adapt.data.formats.coco_schema import (
     load_json,
     parse_categories,
 )
+from adapt.data.labels.report import LabelReport
 from adapt.data.segments import MAX_SEGMENTS, SegmentTable, check_segment_ids
 from adapt.errors import InputError
 from adapt.utils.image_io import IdMap, RGBImage, read_id_map, read_image
@@ -41,6 +42,9 @@ class PanopticDataset:
     is_fully_annotated: bool = True  # false if some categories may be present but unlabelled
     unannotated_images: Sequence[ImageEntry] = ()  # in `images`, but not part of the data set
     background_id: int | None = None  # the category that unlearned classes are relabelled as
+    # The ids of the images that are known to have no objects. Every step trains on them.
+    negative_ids: frozenset[int | str] = frozenset()
+    report: LabelReport | None = None  # from reading a user's labels
 
     def __len__(self) -> int:
         return len(self.image_ids)
@@ -53,6 +57,9 @@ class PanopticDataset:
     def segment_image_indices(self) -> NDArray[np.int64]:
         """Return the image index of each row of `all_segments`."""
         return np.repeat(np.arange(len(self)), np.diff(self.segment_offsets))
+
+    def list_negative_indices(self) -> NDArray[np.int64]:
+        return np.flatnonzero([image_id in self.negative_ids for image_id in self.image_ids])
 
     def select_images(self, indices: Sequence[int] | NDArray[np.int64]) -> "PanopticDataset":
         """Return the subset with the images at `indices`, in increasing index order."""

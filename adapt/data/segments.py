@@ -11,6 +11,7 @@ from adapt.errors import InputError
 from adapt.utils.image_io import MAX_ID, IdMap, run_length_encode
 
 MAX_SEGMENTS = 10_000  # per image
+VOID_ID = 0  # scores ignore these pixels
 # Reserved for unlabelled pixels. Unlike on void, a prediction on them is a false positive in PQ.
 UNLABELED_ID = MAX_ID
 
@@ -36,7 +37,7 @@ def check_segment_ids(
     """
     png_ids = set(id_map.ravel()[run_length_encode(id_map)[0]].tolist())
     json_ids = set(segments.ids.tolist())
-    unlisted_ids = sorted(png_ids - json_ids - {0, UNLABELED_ID})
+    unlisted_ids = sorted(png_ids - json_ids - {VOID_ID, UNLABELED_ID})
     absent_ids = sorted(json_ids - png_ids)
     if absent_ids:
         is_absent = np.isin(segments.ids, absent_ids)

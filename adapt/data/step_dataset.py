@@ -26,6 +26,7 @@ class StepDataset:
     """The part of `dataset` that the last step of `classes_by_step` trains on.
 
     It has the images that contain a class of that step and, if `disjoint`, no class of a later one.
+    It also has the negatives of `dataset`, whose targets are empty.
 
     If `dataset` has a background class, that class selects no images, and later classes are
     relabelled as it. It is a target in the base step only: in later steps its pixels include the
@@ -69,8 +70,10 @@ class StepDataset:
         if disjoint:
             is_unseen = ~np.isin(dataset.all_segments.category_ids, seen_ids)
             self.segment_counts[dataset.segment_image_indices[is_unseen]] = 0
-        self.image_indices: NDArray[np.int64] = np.flatnonzero(self.segment_counts)
-        if not len(self.image_indices):
+        self.image_indices: NDArray[np.int64] = np.union1d(
+            np.flatnonzero(self.segment_counts), dataset.list_negative_indices()
+        )
+        if not self.segment_counts.any():
             names = ", ".join(
                 category["name"]
                 for step in classes_by_step

@@ -11,12 +11,16 @@ MAX_NODES = 50_000  # with every alias expanded
 MAX_DEPTH = 32
 
 
-def parse_yaml(text: str | bytes) -> Any:
-    """Return the value of the YAML document `text`, or raise `yaml.YAMLError`."""
+def parse_yaml(text: str | bytes, keeps_text: bool = False) -> Any:
+    """Return the value of the YAML document `text`, or raise `yaml.YAMLError`.
+
+    With `keeps_text`, scalars such as `010` and `no` are strings as written. Only the value of a
+    top-level key can then be null.
+    """
     if len(text) > MAX_BYTES:
         raise yaml.YAMLError(f"the document exceeds the limit of {MAX_BYTES:,} bytes")
     try:
-        return yaml.load(text, _RestrictedLoader)
+        return yaml.load(text, _TextLoader if keeps_text else _RestrictedLoader)
     except ValueError as error:  # such as a date with month 13
         raise yaml.YAMLError(str(error)) from None
 
@@ -55,6 +59,13 @@ class _RestrictedLoader(yaml.SafeLoader):
             if count > 1:
                 raise yaml.YAMLError(f"the key {key} occurs twice in the same mapping")
         return super().construct_mapping(node, deep)
+
+
+class _TextLoader(_RestrictedLoader):
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        is_kept = tag.endswith(":merge") or (tag.endswith(":null") and self.depth <= 2)
+        return self.DEFAULT_SCALAR_TAG if kind is yaml.ScalarNode and not is_kept else tag
 
 
 def _check_depth(depth: int) -> None:

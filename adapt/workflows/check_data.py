@@ -19,7 +19,7 @@ from adapt.config import (
 from adapt.data.builtin import load_dataset
 from adapt.data.dataset import PanopticDataset
 from adapt.data.formats.class_map_description import is_description_file
-from adapt.data.formats.yolo import is_yolo_file
+from adapt.data.formats.yolo_description import is_yolo_file
 from adapt.data.labels.format_detection import YAML_SUFFIXES
 from adapt.data.labels.report import LabelReport
 from adapt.data.labels.source import AnnotationSource

@@ -42,7 +42,8 @@ def is_description_file(path: Path) -> bool:
 def load_described_dataset(path: Path, image_root: Path | None = None) -> ClassMapDataset:
     """Load the data set that `path` describes. `image_root` replaces its `images` directory."""
     try:
-        description = msgspec.convert(parse_yaml(read_bytes(path)), _Description)
+        contents = parse_yaml(read_bytes(path), keeps_text=True)
+        description = msgspec.convert(contents, _Description, strict=False)
     except (yaml.YAMLError, msgspec.ValidationError) as error:
         cause = " ".join(str(error).split())
         raise InputError(f"{path} is not a valid class-map description: {cause}") from None

@@ -4,10 +4,10 @@ import hashlib
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
@@ -38,7 +38,7 @@ class ClassMapIndex(NamedTuple):
 def load_index(directory: Path, names: Sequence[str]) -> ClassMapIndex:
     """Return the index of the PNGs `names` in `directory`, from the cache if none has changed."""
     if len(names) < MIN_CACHED_FILE_COUNT:
-        return _build_index(directory, names)
+        return build_index(directory, names, read_class_map)
     file_states = _get_file_states(directory, names)
     is_stable = np.abs(time.time_ns() - file_states[:, -1]).min() > TIMESTAMP_RESOLUTION_NS
     # The file name omits the states, so that a new index replaces the stale one.
@@ -48,7 +48,7 @@ def load_index(directory: Path, names: Sequence[str]) -> ClassMapIndex:
     )
     if index := _read_cache(cache_path, file_states):
         return index
-    index = _build_index(directory, names)
+    index = build_index(directory, names, read_class_map)
     if is_stable:
         try:
             with open_atomic(cache_path) as stream:
@@ -79,19 +79,20 @@ def _read_cache(path: Path, file_states: NDArray[np.int64]) -> ClassMapIndex | N
     return None
 
 
-def _build_index(directory: Path, names: Sequence[str]) -> ClassMapIndex:
+def build_index(
+    directory: Path, names: Sequence[str], read_values: Callable[[Path], NDArray[Any]]
+) -> ClassMapIndex:
+    """Return the index of the [H, W] arrays that `read_values` returns for the files `names`."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = pool.map(_compute_histogram, (directory / name for name in names))
+        results = pool.map(lambda name: _compute_histogram(read_values(directory / name)), names)
         progress_bar = create_progress_bar(results, f"indexing {directory.name}", total=len(names))
         sizes, histograms = zip(*progress_bar, strict=True)
     image_indices = np.repeat(np.arange(len(names)), [h.shape[1] for h in histograms])
     return ClassMapIndex(np.array(sizes, np.int64), image_indices, *np.concatenate(histograms, 1))
 
 
-def _compute_histogram(path: Path) -> tuple[tuple[int, ...], NDArray[np.int64]]:
-    """Return a PNG's size, and its distinct values and their pixel counts as [2, S]."""
-    class_map = read_class_map(path)
+def _compute_histogram(class_map: NDArray[Any]) -> tuple[tuple[int, ...], NDArray[np.int64]]:
+    """Return a map's size, and its distinct values and their pixel counts as [2, S]."""
     run_starts, run_lengths = run_length_encode(class_map)
-    areas = np.bincount(class_map.ravel()[run_starts], run_lengths).astype(np.int64)
-    values = np.flatnonzero(areas)
-    return class_map.shape, np.stack([values, areas[values]])
+    values, indices = np.unique(class_map.ravel()[run_starts], return_inverse=True)
+    return class_map.shape, np.stack([values, np.bincount(indices, run_lengths)]).astype(np.int64)

@@ -10,14 +10,16 @@ from numpy.typing import NDArray
 from adapt.categories import Category
 from adapt.data.dataset import PanopticDataset
 from adapt.data.formats.class_map_index import load_index
-from adapt.data.image_search import list_image_files
+from adapt.data.formats.mask_files import build_mask_entry
+from adapt.data.image_search import list_file_names
+from adapt.data.labels.pairing import UnpairedImage, pair_labels, remove_suffix
+from adapt.data.labels.report import LabelReport
 from adapt.data.segments import SegmentTable
 from adapt.errors import InputError
 from adapt.utils.image_io import IdMap, is_8_bit_grayscale, read_class_map
 
 MAX_VALUE = 2**16 - 1
 INVALID_ID = -1
-MASK_SUFFIX = "_mask"  # all PNG stems may end with it
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -82,7 +84,8 @@ def load_class_maps(
         background_id: The category that classes are labelled as until a step introduces them.
         file_names: The (image, PNG) paths under the two roots; by default, all of their files.
     """
-    image_names, png_names = zip(*file_names or pair_files(image_root, class_map_root), strict=True)
+    file_names = file_names or _pair_files(image_root, class_map_root)
+    image_names, png_names = zip(*file_names, strict=True)
     index = load_index(class_map_root, png_names)
     segment_id_by_value = np.full(MAX_VALUE + 1, INVALID_ID, np.int32)
     segment_id_by_value[[*category_by_value]] = [c["id"] + 1 for c in category_by_value.values()]
@@ -104,7 +107,7 @@ def load_class_maps(
         image_root=image_root,
         panoptic_root=class_map_root,
         categories=convert_to_stuff([*{c["id"]: c for c in category_by_value.values()}.values()]),
-        image_ids=[_remove_suffix(name) for name in image_names],
+        image_ids=[remove_suffix(name) for name in image_names],
         image_names=np.array(image_names),
         png_names=np.array(png_names),
         sizes=index.sizes,
@@ -119,41 +122,19 @@ def convert_to_stuff(categories: Sequence[Category]) -> list[Category]:
     return [{**category, "isthing": 0} for category in categories]
 
 
-def pair_files(image_root: Path, class_map_root: Path) -> list[tuple[str, str]]:
-    """Return the sorted (image, PNG) relative paths that are equal except for their suffixes."""
-    png_names = _list_files_by_stem(class_map_root, ".png")
+def _pair_files(image_root: Path, class_map_root: Path) -> list[tuple[str, str]]:
+    """Return the (image, PNG) relative paths, sorted by stem. Every file must have a partner."""
+    png_names = list_file_names(class_map_root, suffixes={".png"})
     if not png_names:
         raise InputError(f"{class_map_root} contains no PNG files")
-    image_names = _list_files_by_stem(image_root)
-    if png_names.keys() == {f"{stem}{MASK_SUFFIX}" for stem in image_names}:
-        png_names = {stem.removesuffix(MASK_SUFFIX): name for stem, name in png_names.items()}
-    for root, names, other_root, other_names, kind in (
-        (class_map_root, png_names, image_root, image_names, "image"),
-        (image_root, image_names, class_map_root, png_names, "class map"),
-    ):
-        if unpaired_stems := names.keys() - other_names.keys():
-            raise InputError(
-                f"{root / names[min(unpaired_stems)]} has no {kind} of the same name in "
-                f"{other_root}; {len(unpaired_stems)} of {len(names)} files are unpaired"
-            )
-    return [(image_names[stem], png_names[stem]) for stem in sorted(png_names)]
-
-
-def _list_files_by_stem(root: Path, suffix: str = "") -> dict[str, str]:
-    """Return the relative paths of the images under `root` that end with `suffix`, by stem."""
-    # Slicing strings is several times faster than `Path.relative_to`.
-    root = root.absolute()
-    prefix_length = len((root / "_").as_posix()) - 1
-    names: dict[str, str] = {}
-    for name in (path.as_posix()[prefix_length:] for path in list_image_files(root)):
-        stem = _remove_suffix(name)
-        if name.lower().endswith(suffix) and names.setdefault(stem, name) != name:
-            raise InputError(f"{root / names[stem]} and {root / name} have the same stem")
-    return names
-
-
-def _remove_suffix(name: str) -> str:
-    return name.rpartition(".")[0]
+    image_names = pair_labels(
+        [build_mask_entry(class_map_root, name) for name in png_names],
+        image_root,
+        list_file_names(image_root),
+        LabelReport(class_map_root),
+        UnpairedImage.ERROR,
+    )
+    return sorted(zip(image_names, png_names, strict=True), key=lambda pair: remove_suffix(pair[0]))
 
 
 def _build_segments(

@@ -105,6 +105,22 @@ class MaskEncoder:
         return encoded if is_compressed else rle.frPyObjects(encoded, height, width)
 
 
+def list_runs(encoded_mask: Any) -> NDArray[np.int64]:
+    """Return the start and end [N, 2] of each foreground run, as column-major pixel indices."""
+    counts = encoded_mask["counts"]
+    boundaries = _decode_counts(counts if isinstance(counts, str) else counts.decode()).cumsum()
+    return boundaries[: len(boundaries) // 2 * 2].reshape(-1, 2)
+
+
+def encode_patch(patch: NDArray[np.bool_], top: int, left: int, size: tuple[int, int]) -> RLEMask:
+    """Return the mask of an image of `size` that is empty except for `patch` at `top`, `left`."""
+    height, width = size
+    patch = patch[max(0, -top) : max(0, height - top), max(0, -left) : max(0, width - left)]
+    columns, rows = np.diff(patch.T, axis=1, prepend=False, append=False).nonzero()
+    boundaries = (columns + max(0, left)) * height + rows + max(0, top)
+    return RLEMask(size, np.diff(boundaries, prepend=0, append=height * width).tolist())
+
+
 def _decode_counts(text: str) -> NDArray[np.int64]:
     """Return the run lengths of a compressed RLE, or an empty array if `text` is malformed.
 

@@ -5,29 +5,29 @@ import io
 import math
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import msgspec
 import numpy as np
 from PIL import Image
-from pycocotools import mask as rle
 
 from adapt.categories import normalize_name
-from adapt.data.formats.coco_instances import InstanceEntry, InstanceFile
-from adapt.data.formats.coco_masks import MaskEncoder, RLEMask, Segmentation
+from adapt.data.formats.coco_instances import InstanceConverter, InstanceEntry, InstanceFile
+from adapt.data.formats.coco_masks import RLEMask, encode_patch
 from adapt.data.formats.coco_schema import CategoryEntry, ImageEntry, load_json
-from adapt.data.image_search import IMAGE_SUFFIXES, list_image_files
+from adapt.data.image_search import IMAGE_SUFFIXES, get_absolute_path, list_file_names
+from adapt.data.labels.pairing import LabelEntry, pair_labels, remove_suffix
 from adapt.data.labels.report import LabelReport
-from adapt.data.segments import MAX_SEGMENTS, UNLABELED_ID
+from adapt.data.segments import MAX_SEGMENTS, UNLABELED_ID, VOID_ID
 from adapt.errors import InputError
-from adapt.utils.image_io import MAX_PIXELS, IdMap
+from adapt.utils.image_io import MAX_PIXELS
 
 NUM_CIRCLE_POINTS = 64
 # LabelMe's reserved labels, as negative category ids, and the id map value of their pixels.
 RESERVED_CATEGORY_IDS = {"__ignore__": -1, "_background_": -2}
-RESERVED_SEGMENT_IDS = {-1: 0, -2: UNLABELED_ID}
+RESERVED_SEGMENT_IDS = {-1: VOID_ID, -2: UNLABELED_ID}
 # X-AnyLabeling has the last two, and saves a rectangle as 4 points. Old files have no type.
 POLYGON_TYPES = None, "polygon", "rectangle", "oriented_rectangle", "rotation", "quadrilateral"
 OTHER_TYPES = "circle", "mask", "point", "points", "line", "linestrip", "cuboid"
@@ -49,6 +49,18 @@ class _LabelMeFile(msgspec.Struct, rename="camel"):
     image_width: int | None = None
 
 
+class LabelMeConverter(InstanceConverter):
+    """Draws shapes in file order, as LabelMe does. An annotation's `attributes` is its group."""
+
+    reserved_segment_ids = RESERVED_SEGMENT_IDS
+
+    def get_draw_rank(self, annotation: InstanceEntry, area: int) -> tuple[int, ...]:
+        return ()
+
+    def get_instance_key(self, annotation: InstanceEntry) -> Hashable:
+        return annotation.attributes
+
+
 def is_labelme_file(path: Path) -> bool:
     """Return whether the JSON file `path` has `shapes`. Invalid JSON raises `InputError`."""
     contents: Any = load_json(path, dict[str, msgspec.Raw] | list[msgspec.Raw], "LabelMe")  # type: ignore[arg-type]
@@ -59,92 +71,126 @@ def load_labelme(
     directory: Path, paths: Sequence[Path], image_directory: Path | None, report: LabelReport
 ) -> tuple[InstanceFile, Path]:
     """Return the shapes in the files `paths` under `directory`, and the root of their images."""
-    images, annotations = [], []
-    category_ids: dict[str, int] = defaultdict(lambda: len(category_ids) + 1)
-    # With `image_directory`, a PNG beside a JSON file is more likely a mask than its image.
-    local_paths = [] if image_directory else list_image_files(directory)
-    sibling_paths = {path.with_suffix(""): path for path in local_paths}
-    for image_id, path in enumerate(paths):
+    files = {}
+    for path in paths:
         try:
-            contents = load_json(path, _LabelMeFile, "LabelMe")
+            files[path] = load_json(path, _LabelMeFile, "LabelMe")
         except InputError:
             if is_labelme_file(path):
                 raise
             report.add_note("JSON files without `shapes`, skipped", path.name)
-            continue
-        stated_path = PureWindowsPath(contents.image_path or "")  # it accepts both separators
-        image_path = _find_image(path, stated_path, sibling_paths, report)
-        if not image_path and not image_directory:
-            has_data = bytes(contents.image_data) != b"null"
-            report.add_error(
-                f"{path} has the imagePath {contents.image_path!r}, which does not exist"
-                f"{', and its imageData is not read' if has_data else ''}; "
-                "put the image beside it, or pass its directory as --images"
-            )
-            continue
-        image_name = os.path.abspath(image_path) if image_path else stated_path.name  # noqa: PTH100
-        image = ImageEntry(image_id, image_name, contents.image_height, contents.image_width)
-        images.append(image)
-        for (label, name), shapes in _group_shapes(path, contents.shapes, report).items():
-            segmentation = _merge_shapes(shapes, image, f"{path}: {name}")
-            category_id = RESERVED_CATEGORY_IDS.get(label) or category_ids[label]
-            annotations.append(InstanceEntry(image_id, category_id, name, segmentation))
+        else:  # its first bytes suffice, and the whole value would keep the file in memory
+            files[path].image_data = msgspec.Raw(bytes(files[path].image_data)[:4])
+    image_root, image_names = _pair_files(directory, files, image_directory, report)
+    images, annotations = [], []
+    category_ids: dict[str, int] = defaultdict(lambda: len(category_ids) + 1)
+    for image_id, (path, contents) in enumerate(files.items()):
+        image = ImageEntry(
+            image_id, image_names[image_id], contents.image_height, contents.image_width
+        )
+        shapes = _select_shapes(path, contents.shapes, report)
+        if contents.shapes and not shapes:  # its objects have no mask, so it is no negative
+            report.add_note("images without a polygon or mask, skipped", path.name)
+        elif image.file_name:
+            images.append(image)
+            for index, shape in shapes.items():
+                name = f"shape {index} of {path.name}"
+                segmentation: Any = (
+                    _decode_mask(shape, image, f"{path}: shape {index}")
+                    if shape.mask
+                    else [_convert_to_polygon(shape)]
+                )
+                label = normalize_name(shape.label)
+                category_id = RESERVED_CATEGORY_IDS.get(label) or category_ids[label]
+                group = name if shape.group_id in (None, "") else str(shape.group_id)
+                annotations.append(
+                    InstanceEntry(image_id, category_id, name, segmentation, attributes=group)
+                )
     if not category_ids:
-        cause = f"{directory} has no LabelMe polygon, rectangle, circle or mask of a class"
-        raise InputError(report.errors[0] if report.errors else cause)
-    image_paths = [Path(image.file_name) for image in images]
-    if found_directories := [path.parent for path in image_paths if path.is_absolute()]:
-        root = Path(os.path.abspath(directory))  # noqa: PTH100
-        if not all(path.is_relative_to(root) for path in found_directories):
-            root = Path(os.path.commonpath(found_directories))
-        for image, path in zip(images, image_paths, strict=True):
-            image.file_name = (path.relative_to(root) if path.is_absolute() else path).as_posix()
-        directory = root
+        report.raise_errors()
+        raise InputError(
+            f"{directory} has no LabelMe polygon, rectangle, circle or mask of a class"
+        )
     categories = [CategoryEntry(class_id, name) for name, class_id in category_ids.items()]
-    return InstanceFile(images, annotations, categories), image_directory or directory
+    return InstanceFile(images, annotations, categories), image_root
 
 
-def erase_reserved_segments(
-    id_map: IdMap, segments: list[dict[str, Any]]
-) -> tuple[IdMap, list[dict[str, Any]]]:
-    """Replace the segments of `__ignore__` by void, and those of `_background_` by unlabelled."""
-    for segment in segments:
-        if (new_id := RESERVED_SEGMENT_IDS.get(segment["category_id"])) is not None:
-            id_map[id_map == segment["id"]] = new_id
-    return id_map, [s for s in segments if s["category_id"] not in RESERVED_SEGMENT_IDS]
+def _pair_files(
+    directory: Path,
+    files: dict[Path, _LabelMeFile],
+    image_directory: Path | None,
+    report: LabelReport,
+) -> tuple[Path, list[str]]:
+    """Return the root of the images, and the relative path of each file's image or ""."""
+    # `PureWindowsPath` accepts both separators.
+    stated_paths = {path: PureWindowsPath(file.image_path or "") for path, file in files.items()}
+    found_paths = {path: _find_stated_image(path, stated_paths[path]) for path in files}
+    root = label_root = get_absolute_path(image_directory or directory)
+    image_directories = [root]
+    if not image_directory:
+        parents = {
+            found_path.parent if found_path else _find_stated_directory(path, stated_paths[path])
+            for path, found_path in found_paths.items()
+        }
+        image_directories += sorted(p for p in parents if not p.is_relative_to(label_root))
+        root = Path(os.path.commonpath(image_directories))
+    labels = []
+    for path, found_path in found_paths.items():
+        own_name = (label_root / path.relative_to(directory)).relative_to(root)
+        stems, stated_path, stated_name = [own_name.as_posix()], stated_paths[path], ""
+        if found_path and found_path.is_relative_to(root):
+            stated_name = found_path.relative_to(root).as_posix()
+        elif image_directory:
+            stated_name = (own_name.parent / stated_path.name).as_posix() * bool(stated_path.name)
+        else:
+            stated_directory = _find_stated_directory(path, stated_path)
+            stems.append((stated_directory.relative_to(root) / path.name).as_posix())
+        source = str(path)
+        if not stated_name:
+            has_data = bytes(files[path].image_data) != b"null"
+            source += (
+                f" (imagePath {files[path].image_path!r}{'; imageData is not read' * has_data})"
+            )
+        labels.append(LabelEntry(source, [*map(remove_suffix, stems)], stated_name))
+    all_names = {name for d in image_directories for name in list_file_names(d, root)}
+    image_names = pair_labels(labels, root, sorted(all_names), report)
+    for path, name in zip(files, image_names, strict=True):
+        if name and PureWindowsPath(name).name != stated_paths[path].name:
+            report.add_note("wrong imagePath values, replaced", f"{path.name} has {name}")
+    return root, image_names
 
 
-def _find_image(
-    path: Path, stated_path: PureWindowsPath, sibling_paths: dict[Path, Path], report: LabelReport
-) -> Path | None:
-    """Return the image that the file `path` states, else the image with the same stem."""
-    for candidate in (path.parent / stated_path.name, path.parent / stated_path.as_posix()):
+def _find_stated_image(path: Path, stated_path: PureWindowsPath) -> Path | None:
+    """Return the image at `stated_path`, relative to `path`, or else its name beside `path`."""
+    for candidate in (path.parent / stated_path.as_posix(), path.parent / stated_path.name):
         if candidate.suffix.lower() in IMAGE_SUFFIXES and candidate.is_file():
-            return candidate
-    if sibling_path := sibling_paths.get(path.with_suffix("")):
-        report.add_note("wrong imagePath values, replaced", f"{path.name} has {sibling_path.name}")
-    return sibling_path
+            return get_absolute_path(candidate)
+    return None
 
 
-def _group_shapes(
-    path: Path, shapes: Sequence[_Shape], report: LabelReport
-) -> dict[tuple[str, str], list[_Shape]]:
-    """Return the shapes of each instance, by its label and its name in messages."""
+def _find_stated_directory(path: Path, stated_path: PureWindowsPath) -> Path:
+    """Return the directory of a relative `stated_path` if it exists, or else that of `path`."""
+    directory = path.parent / stated_path.parent.as_posix()
+    is_usable = not stated_path.anchor and directory.is_dir()
+    return get_absolute_path(directory if is_usable else path.parent)
+
+
+def _select_shapes(path: Path, shapes: Sequence[_Shape], report: LabelReport) -> dict[int, _Shape]:
+    """Return the shapes that have an area, by their index."""
     if len(shapes) > MAX_SEGMENTS:
         raise InputError(f"{path} exceeds the limit of {MAX_SEGMENTS} shapes")
-    groups = defaultdict(list)
+    selected_shapes = {}
     for index, shape in enumerate(shapes):
-        name = f"shape {index}" if shape.group_id in (None, "") else f"group {shape.group_id}"
         if not (label := normalize_name(shape.label)) or min(label) < " ":
             raise InputError(f"{path}: shape {index} has the invalid label {shape.label!r}")
         if shape.shape_type not in POLYGON_TYPES + OTHER_TYPES:
             raise InputError(f"{path}: shape {index} has the unknown type {shape.shape_type!r}")
         if shape.mask or _convert_to_polygon(shape):
-            groups[label, f"{name} of {path.name}"].append(shape)
+            selected_shapes[index] = shape
         else:
             reason = "points, lines, cuboids and incomplete shapes, skipped"
             report.add_note(reason, f"shape {index} of {path.name}", label)
-    return groups
+    return selected_shapes
 
 
 def _convert_to_polygon(shape: _Shape) -> list[float]:
@@ -161,21 +207,13 @@ def _convert_to_polygon(shape: _Shape) -> list[float]:
     return np.ravel(points).tolist()
 
 
-def _merge_shapes(shapes: Sequence[_Shape], image: ImageEntry, source: str) -> Segmentation:
-    polygons: Any = [_convert_to_polygon(shape) for shape in shapes if not shape.mask]
-    if len(polygons) == len(shapes):
-        return polygons
+def _decode_mask(shape: _Shape, image: ImageEntry, source: str) -> RLEMask:
     size = image.height or 0, image.width or 0
     if min(size) < 1 or math.prod(size) > MAX_PIXELS:
         raise InputError(f"{source} is a mask, but imageHeight and imageWidth are {size}")
-    # The canvas is transposed, since RLE is column-major.
-    canvas = Image.fromarray(rle.decode(MaskEncoder(size).encode(polygons, source)).T)
-    for shape in (shape for shape in shapes if shape.mask):
-        try:
-            patch = Image.open(io.BytesIO(base64.b64decode(shape.mask or ""))).convert("L")
-            x, y = map(round, (shape.points or [])[0])
-            patch = patch.transpose(Image.Transpose.TRANSPOSE)
-            canvas.paste(1, (y, x), patch.point([0] + [255] * 255))
-        except (OSError, ValueError, IndexError, OverflowError, Image.DecompressionBombError) as e:
-            raise InputError(f"{source} has an invalid `mask` or `points`: {e}") from None
-    return RLEMask(size, rle.encode(np.asarray(canvas).T)["counts"].decode())
+    try:
+        patch = Image.open(io.BytesIO(base64.b64decode(shape.mask or ""))).convert("L")
+        left, top = map(round, (shape.points or [])[0])
+        return encode_patch(np.asarray(patch) > 0, top, left, size)
+    except (OSError, ValueError, IndexError, OverflowError, Image.DecompressionBombError) as error:
+        raise InputError(f"{source} has an invalid `mask` or `points`: {error}") from None

@@ -1,163 +1,178 @@
-"""A directory of class or instance PNG masks, with a text file of class names."""
+"""Conversion of class or instance PNG masks to panoptic labels."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
-from adapt.categories import Category, has_placeholder_name
-from adapt.data.formats.class_map_index import ClassMapIndex, load_index
-from adapt.data.formats.class_maps import MAX_VALUE, pair_files
-from adapt.data.formats.coco_schema import CategoryEntry, ImageEntry, parse_categories
+from adapt.categories import Category
+from adapt.data.formats.class_map_index import build_index
+from adapt.data.formats.coco_schema import ImageEntry
+from adapt.data.formats.mask_classes import (
+    find_class_files,
+    load_cityscapes_classes,
+    load_class_list,
+)
+from adapt.data.formats.mask_files import find_cityscapes_kind, get_class_directory, pair_mask_files
+from adapt.data.formats.mask_pixels import (
+    COLOR_FLAG,
+    build_soft_edge_error,
+    describe_value,
+    has_soft_edges,
+    read_mask,
+)
+from adapt.data.formats.mask_values import IGNORE_VALUE, VOID, ValueMeaning, ValueTable
 from adapt.data.labels.report import LabelReport
-from adapt.data.segments import MAX_SEGMENTS, UNLABELED_ID
+from adapt.data.segments import MAX_SEGMENTS, UNLABELED_ID, VOID_ID
 from adapt.errors import InputError
-from adapt.utils.file_io import read_text
-from adapt.utils.image_io import ClassMap, IdMap, read_class_map, read_image_size, run_length_encode
+from adapt.utils.image_io import IdMap, read_image_size, run_length_encode
 
-NAME_FILES = "classes.txt", "class_names.txt", "names.txt", "labels.txt"
-IGNORE_VALUE = 255
-INSTANCE_DIVISOR = 1000  # as in Cityscapes, a value from here on is 1000 * class + instance
-NUMBERED_LINE = re.compile(r"\s*(\d{1,5})(?:\s*[:,;=]\s*|\.?\s+)(\S.*)")  # "1 road" or "1: road"
-# PASCAL VOC and LabelMe store instance ids and classes in two directories.
-VOC_INSTANCE_DIRECTORY, VOC_CLASS_DIRECTORY = "SegmentationObject", "SegmentationClass"
-
-
-def find_name_file(directory: Path) -> Path | None:
-    candidates = (parent / name for parent in (directory, directory / "..") for name in NAME_FILES)
-    return next((path for path in candidates if path.is_file()), None)
+INSTANCE_FLAG = 2 * COLOR_FLAG  # in the index, marks the class values of pixels with an instance id
 
 
 class MaskDirectory:
     """Reads the masks in `directory`, for the images of the same stem in `image_directory`.
 
-    Unless its lines are numbered, the first line of `name_path` names the value 0. If there is one
-    class, every value above 0 is an instance of it.
-
     Attributes:
-        categories: The classes that occur. Those without instance ids are stuff.
+        categories: The classes that occur. Those without instances are stuff.
     """
 
-    def __init__(
-        self, directory: Path, name_path: Path, image_directory: Path, report: LabelReport
-    ) -> None:
-        if directory.resolve() == image_directory.resolve():
-            raise InputError(f"{directory} is also --images; masks need their own directory")
-        self.instance_directory = None
-        if directory.name == VOC_INSTANCE_DIRECTORY:
-            self.instance_directory, directory = directory, directory.with_name(VOC_CLASS_DIRECTORY)
-        self.directory = directory
-        image_names, self.png_names = zip(*pair_files(image_directory, directory), strict=True)
-        self.images = [ImageEntry(index, name) for index, name in enumerate(image_names)]
-        categories = _read_categories(name_path)
-        background_ids = [c["id"] for c in categories if _is_background(c)]
-        categories = [c for c in categories if not _is_background(c)]
-        index = load_index(directory, self.png_names)
-        self.has_one_class = len(categories) == 1 and not any(background_ids)
+    def __init__(self, directory: Path, image_directory: Path | None, report: LabelReport) -> None:
+        directory = get_class_directory(directory)
+        self.files = files = pair_mask_files(directory, image_directory, report)
+        self.images = [ImageEntry(index, name) for index, name in enumerate(files.image_names)]
+        class_paths = find_class_files(directory)
+        class_list = load_class_list(class_paths) if class_paths else load_cityscapes_classes()
+        self.table = ValueTable(class_list)
+        paths = [directory / name for name in files.png_names]
+        index = build_index(directory, files.png_names, self._read_indexed_values)
+        has_instance_id = index.values >= INSTANCE_FLAG
+        index = index._replace(values=index.values % INSTANCE_FLAG)
+        meanings = self.table.interpret_values(index, paths)
+        for row in np.flatnonzero(~np.isin(index.values, [*meanings]))[:1]:
+            path = paths[index.image_indices[row]]
+            cause = self.table.describe_unnamed_value(int(index.values[row]))
+            is_soft = has_soft_edges(self._read_class_mask(path))
+            raise InputError(f"{path} has {cause}" + "; its edges are anti-aliased" * is_soft)
+        self.values = np.array([*meanings], np.int32)  # sorted
+        self.category_ids, self.is_instance = map(np.array, zip(*meanings.values(), strict=True))
 
-        values = np.arange(MAX_VALUE + 1)
-        self.category_by_value = np.where(
-            values < INSTANCE_DIVISOR, values, values // INSTANCE_DIVISOR
-        )
-        if self.has_one_class:
-            self.category_by_value = np.where(values > 0, categories[0]["id"], -1)
-            if _has_ignore_value(directory, self.png_names, index):
-                self.category_by_value[IGNORE_VALUE] = -1
-        self.category_by_value[~np.isin(self.category_by_value, [c["id"] for c in categories])] = -1
-        used_ids = self.category_by_value[index.values]
-        is_invalid = (used_ids < 0) & ~np.isin(index.values, [0, IGNORE_VALUE, *background_ids])
-        for row in np.flatnonzero(is_invalid)[:1]:
-            is_zero_named = self.category_by_value[0] >= 0
-            hint = "; if 0 means no class, add the line `background` at its top" * int(
-                is_zero_named
-            )
-            raise InputError(
-                f"{directory / self.png_names[index.image_indices[row]]} has the value "
-                f"{index.values[row]}, which has no name in {name_path}{hint}"
-            )
-        if self.category_by_value[0] in used_ids[used_ids >= 0]:
-            reason = "classes of the value 0 (if it means no class, list `background` first)"
-            report.add_note(reason, next(c["name"] for c in categories if c["id"] == 0))
-        has_instances = self.has_one_class or bool(self.instance_directory)
-        thing_ids = used_ids[(index.values >= INSTANCE_DIVISOR) | has_instances]
+        rows = np.searchsorted(self.values, index.values)
+        used_ids = self.category_ids[rows]
+        if not files.instance_directory:
+            has_instance_id = self.is_instance[rows]
+        # In these classes, the pixels without an instance id are a crowd.
+        self.ids_with_instances = set(used_ids[has_instance_id].tolist())
+        if find_cityscapes_kind(files.png_names) == "_instanceIds.png":
+            self.ids_with_instances |= self.table.cityscapes_thing_ids
         self.categories: list[Category] = [
-            {**c, "isthing": int(c["id"] in thing_ids)} for c in categories if c["id"] in used_ids
+            {**c, "isthing": int(self.table.has_one_class or c["id"] in self.ids_with_instances)}
+            for c in self.table.categories
+            if c["id"] in used_ids
         ]
-        # Only then do the values distinguish instances; in a binary mask, the regions do.
-        value_counts = np.bincount(index.image_indices[used_ids >= 0])
-        self.has_instance_values = self.has_one_class and bool((value_counts > 1).any())
+        if not self.categories:
+            raise InputError(
+                f"the masks in {directory} have no pixel of a class in {class_list.path}"
+            )
+        self._add_notes(meanings, report)
 
     def rasterize(
         self, categories: Sequence[Category], image: ImageEntry, image_path: Path
     ) -> tuple[IdMap, list[dict[str, Any]]]:
         """Return the [H, W] id map of `image` and its segments. `categories` decide on things."""
-        path = self.directory / self.png_names[int(image.id)]
-        values = _read_mask(path, image_path)
-        category_map = self.category_by_value.take(values)
-        is_void = (category_map < 0) & (values == IGNORE_VALUE)
-        id_map = np.where(is_void, 0, UNLABELED_ID).astype(np.int32)
-        segments: list[dict[str, Any]] = []
-        present_ids = set(np.unique(category_map.ravel()[run_length_encode(values)[0]]).tolist())
-        if self.instance_directory:
-            path = self.instance_directory / self.png_names[int(image.id)]
-            values = _read_mask(path, image_path)
-        for category in (category for category in categories if category["id"] in present_ids):
-            is_class = category_map == category["id"]
-            instance_ids = self._split_instances(values, is_class) if category["isthing"] else 0
-            _, indices = np.unique(instance_ids, return_inverse=True)
-            first_id, num_instances = len(segments) + 1, int(indices.max()) + 1
-            if len(segments) + num_instances > MAX_SEGMENTS:
-                raise InputError(f"{path} exceeds the limit of {MAX_SEGMENTS} segments")
-            id_map[is_class] = first_id + indices
-            segments += [
-                {"id": first_id + i, "category_id": category["id"]} for i in range(num_instances)
-            ]
-        return id_map, segments
+        path = self.files.directory / self.files.png_names[int(image.id)]
+        values = self._read_class_mask(path)
+        _check_size(path, values, image_path, read_image_size(image_path))
+        run_starts, run_lengths = run_length_encode(values)
+        run_values = values.ravel()[run_starts]
+        rows = np.searchsorted(self.values, run_values)
+        run_categories = self.category_ids[rows].astype(np.int32)
+        category_map, instance_map = (
+            np.repeat(column, run_lengths).reshape(values.shape)
+            for column in (run_categories, run_values * self.is_instance[rows])
+        )
+        if self.files.instance_directory:
+            instance_map = self._read_instance_mask(path, values)
+        # A black and white mask has no instance ids, even if other masks of its class do.
+        is_binary = self.table.has_one_class and np.isin(run_values, [0, IGNORE_VALUE]).all()
+        has_ids = bool(self.files.instance_directory) or not is_binary
+        thing_ids = {category["id"] for category in categories if category["isthing"]}
+        for category_id in thing_ids.intersection(run_categories.tolist()):
+            if not (has_ids and category_id in self.ids_with_instances):
+                is_class = category_map == category_id
+                np.copyto(
+                    instance_map,
+                    cv2.connectedComponents(is_class.view(np.uint8))[1],
+                    where=is_class,
+                )
+        return _build_segments(category_map, instance_map, thing_ids, path)
 
-    def _split_instances(self, values: NDArray[Any], is_class: NDArray[np.bool_]) -> NDArray[Any]:
-        """Return a key for each pixel of `is_class`: its value, or its connected region."""
-        if self.has_instance_values or self.instance_directory:
-            return values[is_class]
-        has_instance_id = values >= INSTANCE_DIVISOR
-        _, regions = cv2.connectedComponents((is_class & ~has_instance_id).view(np.uint8))
-        return np.where(has_instance_id, values, regions + MAX_VALUE)[is_class]
+    def _read_class_mask(self, path: Path) -> IdMap:
+        return read_mask(path, uses_colors=bool(self.table.class_list.colors))
+
+    def _read_instance_mask(self, class_path: Path, class_values: IdMap) -> IdMap:
+        """Return the instance ids [H, W] for the mask `class_path`, with 0 for no instance."""
+        assert self.files.instance_directory
+        path = self.files.instance_directory / class_path.relative_to(self.files.directory)
+        values = read_mask(path)
+        _check_size(path, values, class_path, class_values.shape)
+        return values * (values != IGNORE_VALUE) if values.max() == IGNORE_VALUE else values
+
+    def _read_indexed_values(self, path: Path) -> IdMap:
+        values = self._read_class_mask(path)
+        if self.files.instance_directory:
+            return values | INSTANCE_FLAG * (self._read_instance_mask(path, values) > 0)
+        # With one class, every value would otherwise be accepted as an instance id.
+        if self.table.has_one_class and not self.table.class_list.colors and has_soft_edges(values):
+            raise build_soft_edge_error(path)
+        return values
+
+    def _add_notes(self, meanings: dict[int, ValueMeaning], report: LabelReport) -> None:
+        names = self.table.class_list.names
+        for value, (category_id, is_instance) in meanings.items():
+            if category_id == VOID and not is_instance:
+                report.add_note(
+                    "mask values that scores ignore", names.get(value) or describe_value(value)
+                )
+            elif value == 0 and category_id >= 0:
+                reason = "classes of the value 0 (if it means no class, list `background` first)"
+                report.add_note(reason, names[0])
+        used_ids = {meaning.category_id for meaning in meanings.values()}
+        report.add_unused_classes(
+            c["name"] for c in self.table.categories if c["id"] not in used_ids
+        )
 
 
-def _read_mask(path: Path, image_path: Path) -> ClassMap:
-    values = read_class_map(path)
-    if values.shape != (size := read_image_size(image_path)):
+def _build_segments(
+    category_map: IdMap, instance_map: IdMap, thing_ids: set[int], path: Path
+) -> tuple[IdMap, list[dict[str, Any]]]:
+    """Return an id map [H, W] with a segment for each stuff class, instance and crowd."""
+    run_starts, run_lengths = run_length_encode(category_map, instance_map)
+    run_categories = category_map.ravel()[run_starts].astype(np.int64)
+    run_instances = instance_map.ravel()[run_starts] * np.isin(run_categories, [*thing_ids])
+    keys, rows = np.unique(run_categories << 32 | run_instances, return_inverse=True)
+    if (keys >= 0).sum() > MAX_SEGMENTS:
+        raise InputError(f"{path} exceeds the limit of {MAX_SEGMENTS} segments")
+    segments: list[dict[str, Any]] = []
+    segment_ids = []
+    for category_id, instance_id in (divmod(key, 2**32) for key in keys.tolist()):
+        if category_id >= 0:
+            iscrowd = int(category_id in thing_ids and not instance_id)
+            segments.append(
+                {"id": len(segments) + 1, "category_id": category_id, "iscrowd": iscrowd}
+            )
+            segment_ids.append(len(segments))
+        else:
+            segment_ids.append(VOID_ID if category_id == VOID else UNLABELED_ID)
+    id_map = np.repeat(np.array(segment_ids, np.int32)[rows], run_lengths)
+    return id_map.reshape(category_map.shape), segments
+
+
+def _check_size(path: Path, values: IdMap, other_path: Path, size: tuple[int, ...]) -> None:
+    if values.shape != size:
         raise InputError(
             f"{path} is {values.shape[1]} x {values.shape[0]}, "
-            f"but {image_path} is {size[1]} x {size[0]}"
+            f"but {other_path} is {size[1]} x {size[0]}"
         )
-    return values
-
-
-def _read_categories(path: Path) -> list[Category]:
-    lines = map(str.strip, read_text(path).strip().splitlines())
-    names = [line for line in lines if line != "__ignore__"]  # LabelMe's value -1
-    matches = [match for name in names if (match := NUMBERED_LINE.fullmatch(name))]
-    is_numbered = len(matches) == len(names) - names.count("")
-    pairs = [(int(match[1]), match[2]) for match in matches] if is_numbered else enumerate(names)
-    return parse_categories(path, [CategoryEntry(value, name, False) for value, name in pairs])
-
-
-def _has_ignore_value(directory: Path, names: Sequence[str], index: ClassMapIndex) -> bool:
-    """Return whether 255 is void in the masks of one class, as opposed to its foreground."""
-    has_1, has_254, has_255 = (index.image_indices[index.values == v] for v in (1, 254, 255))
-    if index.values.max() > IGNORE_VALUE:
-        return False
-    for image_index in np.intersect1d(has_254, has_255)[:1]:
-        raise InputError(
-            f"{directory / names[image_index]} has the values 254 and 255, as after antialiasing "
-            "or JPEG compression; threshold it to 0 and 255"
-        )
-    return bool(np.isin(has_255, has_1).any())
-
-
-def _is_background(category: Category) -> bool:
-    return has_placeholder_name(category) or category["name"].casefold() in ("background", "ignore")

@@ -1,146 +1,123 @@
-"""YOLO segmentation data sets: a `data.yaml`, and a text file of polygons for each image."""
+"""YOLO segmentation data sets: a text file of polygons for each image."""
 
-import logging
 import os
 import re
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
-import msgspec
 import numpy as np
-import yaml
 
 from adapt.data.formats.coco_instances import InstanceEntry, InstanceFile
 from adapt.data.formats.coco_masks import MAX_NORMALIZED_COORDINATE
-from adapt.data.formats.coco_schema import CategoryEntry, Id, ImageEntry
-from adapt.data.image_search import list_image_files
+from adapt.data.formats.coco_schema import CategoryEntry, ImageEntry
+from adapt.data.formats.yolo_description import SPLIT_KEYS, load_description
+from adapt.data.image_search import get_absolute_path, list_file_names, list_image_files
+from adapt.data.labels.pairing import LabelEntry, UnpairedImage, pair_labels, remove_suffix
 from adapt.data.labels.report import LabelReport
 from adapt.data.segments import MAX_SEGMENTS
 from adapt.errors import InputError
 from adapt.utils.file_io import read_bytes, read_text
 from adapt.utils.image_io import read_image_size
-from adapt.utils.yaml_parser import parse_yaml
 
-logger = logging.getLogger(__name__)
-SplitPaths = str | list[str] | None  # image directories, or text files that list images
-
-
-class YOLODescription(msgspec.Struct):
-    names: list[str | int] | dict[Id, str | int]
-    nc: int | None = None
-    path: str | None = None
-    train: SplitPaths = None
-    val: SplitPaths = None
-    kpt_shape: list[int] | None = None
+# Matches an empty file, or one that starts with a number and a space. NUL occurs in UTF-16.
+_LABEL_CONTENTS = re.compile(rb"[^!-~]*($|[\d.,\0]+[ \t][^!-~]*[-\d.])")
 
 
-def load_description(path: Path) -> YOLODescription:
-    try:
-        description = msgspec.convert(parse_yaml(read_bytes(path)), YOLODescription, strict=False)
-    except (yaml.YAMLError, msgspec.ValidationError) as error:
-        cause = " ".join(str(error).split())
-        raise InputError(f"{path} is not a YOLO data.yaml: {cause}") from None
-    if description.kpt_shape:
-        raise InputError(f"{path} describes keypoints (`kpt_shape`), which are not supported")
-    if description.nc not in (None, name_count := len(description.names)):
-        raise InputError(f"{path} has `nc: {description.nc}`, but {name_count} `names`")
-    return description
-
-
-def is_yolo_file(path: Path) -> bool:
-    """Return whether `path` is a YAML file with `names` or `nc`, as opposed to a config."""
-    return path.is_file() and bool(
-        re.search(
-            rb"(?m)(^|[\r{,])[^\w\n#]{0,16}(names|nc)\W*:", read_bytes(path).replace(b"\0", b"")
+def load_yolo(
+    path: Path, image_directory: Path | None, is_validation: bool, report: LabelReport
+) -> tuple[InstanceFile, Path]:
+    """Return the annotations of the training or validation split, and the root of their images."""
+    description = load_description(path)
+    if description.splits:
+        image_paths = description.list_images(
+            description.select_split(is_validation, report), report
         )
-    )
-
-
-def has_val_split(path: Path) -> bool:
-    description = load_description(path)
-    if not description.val or description.val == description.train or not description.train:
-        return False
-    # Roboflow lists `valid/images` even if the export has no such split.
-    if not any(_find_split(path, description, entry) for entry in _to_list(description.val)):
-        logger.warning("%s: the `val` split %s does not exist, skipped", path, description.val)
-        return False
-    return True
-
-
-def load_yolo(path: Path, is_validation: bool, report: LabelReport) -> tuple[InstanceFile, Path]:
-    """Return the annotations of the `train` or `val` split, and the root of their images."""
-    description = load_description(path)
-    split = "val" if description.val and (is_validation or not description.train) else "train"
-    image_paths = []
-    for entry in _to_list(getattr(description, split)):
-        if not (source := _find_split(path, description, entry)):
-            raise InputError(f"{path} has `{split}: {entry}`, which does not exist")
-        if not source.as_posix().endswith(PureWindowsPath(entry).as_posix().lstrip("./")):
-            report.add_note("paths that do not exist, replaced", f"{entry} by {source}")
-        image_paths += _list_images(source)
-    if not image_paths:
-        raise InputError(f"{path} has no images in its `{split}` split")
-    names = description.names
-    names_by_id = dict(enumerate(names)) if isinstance(names, list) else names
-    image_root = Path(os.path.commonpath([image_path.parent for image_path in image_paths]))
-    images, annotations = [], []
-    for image_id, image_path in enumerate(dict.fromkeys(image_paths)):
-        images.append(ImageEntry(image_id, image_path.relative_to(image_root).as_posix()))
-        label_path = _get_label_path(image_path)
-        if label_path.is_file() or (label_path := label_path.with_suffix(".TXT")).is_file():
-            annotations += _read_annotations(label_path, image_id, read_image_size(image_path))
+        label_directories = {p: _find_label_directory(p) for p in {p.parent for p in image_paths}}
+        if image_directory:
+            reason = "--images values, ignored since the data.yaml locates its images"
+            report.add_note(reason, str(image_directory))
+    else:
+        image_paths, label_directories = _list_unsplit_images(path, image_directory)
+    image_root = Path(os.path.commonpath(label_directories))
+    image_names = [image_path.relative_to(image_root).as_posix() for image_path in image_paths]
+    label_paths = _pair_files(image_root, image_names, label_directories, report)
+    images, annotations = list(map(ImageEntry, range(len(image_names)), image_names)), []
+    for image_id, name in enumerate(image_names):
+        if label_path := label_paths.get(name):
+            annotations += _read_annotations(label_path, image_id, image_root / name)
     if not annotations:
-        example_path = _get_label_path(image_paths[0])
-        raise InputError(f"{path} has no labels for its `{split}` split, such as {example_path}")
-    categories = [CategoryEntry(class_id, str(name)) for class_id, name in names_by_id.items()]
+        report.raise_errors()
+        raise InputError(f"{path} has no labels in {min(label_directories.values())}")
+    categories = [CategoryEntry(class_id, name) for class_id, name in description.names.items()]
     return InstanceFile(images, annotations, categories), image_root
 
 
-def _to_list(entries: SplitPaths) -> list[str]:
-    return [entries] if isinstance(entries, str) else entries or []
+def _list_unsplit_images(
+    path: Path, image_directory: Path | None
+) -> tuple[list[Path], dict[Path, Path]]:
+    """Return the images of a data.yaml without splits, and their directory's label directory."""
+    directory = get_absolute_path(image_directory or path.with_name("images"))
+    error_prefix = f"{path} has no `train` or `val` key"
+    if not directory.is_dir() or not (image_paths := list_image_files(directory)):
+        raise InputError(f"{error_prefix}, and {directory} has no images; add it, or pass --images")
+    for subdirectory in sorted(directory.iterdir()):
+        if subdirectory.name.casefold() in SPLIT_KEYS:
+            raise InputError(f"{error_prefix}, but {subdirectory} is a split; add these keys")
+    label_directory = _find_label_directory(directory)
+    if label_directory == directory and path.with_name("labels").is_dir():
+        label_directory = get_absolute_path(path.with_name("labels"))
+    return image_paths, {directory: label_directory}
 
 
-def _find_split(path: Path, description: YOLODescription, entry: str) -> Path | None:
-    """Return the directory or list file of a split's `entry`, relative to `path:` or `path`."""
-    directory = path.absolute().parent
-    root, location = (Path(text.replace("\\", "/")) for text in (description.path or "", entry))
-    # `root` is often a path on another machine, and Roboflow writes a spurious "../".
-    candidates = [
-        directory / root / location,
-        directory / location.as_posix().removeprefix("../"),
-        directory / location,
-    ]
-    return next(filter(Path.exists, candidates), None) or _relocate_path(directory, root / location)
+def _find_label_directory(image_directory: Path) -> Path:
+    """Return the path with its last `images` replaced by `labels`, if necessary through links."""
+    candidates = []
+    for directory in (image_directory, image_directory.resolve()):
+        prefix, separator, suffix = f"{directory.as_posix()}/".rpartition("/images/")
+        candidates.append(Path(f"{prefix}/labels/{suffix}") if separator else directory)
+    return next(filter(Path.is_dir, candidates), candidates[0])
 
 
-def _relocate_path(directory: Path, path: Path) -> Path | None:
-    """Return the longest suffix of `path` that exists in `directory`.
+def _pair_files(
+    image_root: Path,
+    image_names: list[str],
+    label_directories: dict[Path, Path],
+    report: LabelReport,
+) -> dict[str, Path]:
+    """Return the label file of each image that has one. Other images are negatives."""
+    selected_names, labels = set(image_names), {}
+    selected_stems = set(map(remove_suffix, image_names))
+    other_names = {
+        name
+        for directory in label_directories
+        for name in list_file_names(directory, image_root)
+        if name not in selected_names
+    }
+    for name in sorted(other_names):
+        report.add_note("images that the split does not list, skipped", name)
+    other_stems = set(map(remove_suffix, other_names)) - selected_stems
+    for image_directory, label_directory in sorted(label_directories.items()):
+        prefix = image_directory.relative_to(image_root)
+        if label_directory.is_dir():
+            for name in list_file_names(label_directory, suffixes={".txt"}):
+                # A directory that is nested in another comes later, and takes precedence.
+                labels[label_directory / name] = remove_suffix((prefix / name).as_posix())
+    entries = {}
+    for path, stem in labels.items():
+        if stem in selected_stems:
+            entries[path] = LabelEntry(str(path), [stem])
+        elif stem not in other_stems:
+            if _LABEL_CONTENTS.match(contents := read_bytes(path)):
+                entries[path] = LabelEntry(str(path), [stem], is_optional=not contents.strip())
+            else:
+                report.add_note("text files that are not labels, skipped", str(path))
+    names = pair_labels(
+        [*entries.values()], image_root, image_names, report, UnpairedImage.NEGATIVE
+    )
+    return dict(zip(names, entries, strict=True))
 
-    It has at least 2 components, since `images` or a file name alone does not identify a split.
-    """
-    candidates = (directory.joinpath(*path.parts[i:]) for i in range(len(path.parts) - 1))
-    return next(filter(Path.exists, candidates), None)
 
-
-def _list_images(source: Path) -> list[Path]:
-    if source.is_dir():
-        image_paths = list_image_files(source)
-    else:
-        lines = filter(None, map(str.strip, read_text(source).replace("\\", "/").splitlines()))
-        image_paths = [_relocate_path(source.parent, Path(s)) or source.parent / s for s in lines]
-        if missing_path := next((p for p in image_paths if not p.is_file()), None):
-            raise InputError(f"{source} lists {missing_path}, which is not a file")
-    return [Path(os.path.normpath(image_path)) for image_path in image_paths]
-
-
-def _get_label_path(image_path: Path) -> Path:
-    """Return the path with its last `images` directory replaced by `labels`."""
-    prefix, separator, suffix = image_path.as_posix().rpartition("/images/")
-    return Path(f"{prefix}/labels/{suffix}" if separator else suffix).with_suffix(".txt")
-
-
-def _read_annotations(
-    path: Path, image_id: int, image_size: tuple[int, int]
-) -> list[InstanceEntry]:
+def _read_annotations(path: Path, image_id: int, image_path: Path) -> list[InstanceEntry]:
+    image_size = read_image_size(image_path)
     annotations: list[InstanceEntry] = []
     for line_number, line in enumerate(read_text(path).splitlines(), 1):
         if not line.strip():
@@ -162,10 +139,11 @@ def _read_annotations(
         )
         for value in points[~is_in_range][:1]:
             raise InputError(f"{source} has the coordinate {value:g}; YOLO's range is 0 to 1")
-        polygon = (points * image_size[::-1]).ravel().tolist()
-        is_box = len(coordinates) == 4
-        annotation_id = f"{path.name}:{line_number}"
-        annotations.append(
-            InstanceEntry(image_id, int(class_id), annotation_id, None if is_box else [polygon])
-        )
+        points = points * image_size[::-1]
+        annotation = InstanceEntry(image_id, int(class_id), f"{path.name}:{line_number}")
+        if len(points) == 2:  # the center and the size of a box
+            annotation.bbox = [*(points[0] - points[1] / 2).tolist(), *points[1].tolist()]
+        else:
+            annotation.segmentation = [points.ravel().tolist()]
+        annotations.append(annotation)
     return annotations

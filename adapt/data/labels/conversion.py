@@ -1,6 +1,6 @@
 """Conversion of labels in any supported format to a `PanopticDataset`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,15 +13,16 @@ from adapt.categories import Category, match_class_names
 from adapt.data.dataset import PanopticDataset, get_default_image_root, load_panoptic_dataset
 from adapt.data.formats.coco_instances import InstanceConverter, InstanceFile
 from adapt.data.formats.coco_schema import ImageEntry, load_json, parse_categories
-from adapt.data.formats.labelme import RESERVED_CATEGORY_IDS, erase_reserved_segments, load_labelme
+from adapt.data.formats.labelme import LabelMeConverter, load_labelme
 from adapt.data.formats.panoptic_writer import EncodedAnnotation, PanopticWriter, deduplicate_stems
-from adapt.data.formats.png_masks import MaskDirectory, find_name_file
+from adapt.data.formats.png_masks import MaskDirectory
 from adapt.data.formats.yolo import load_yolo
-from adapt.data.image_search import list_image_files
-from adapt.data.labels.file_names import Unresolved, resolve_file_names
+from adapt.data.image_search import list_file_names
 from adapt.data.labels.format_detection import LabelFormat, detect_format, list_json_files
+from adapt.data.labels.pairing import LabelEntry, pair_labels
 from adapt.data.labels.report import LabelReport
 from adapt.data.labels.stuff_merging import StuffMerger
+from adapt.data.segments import UNLABELED_ID
 from adapt.errors import InputError
 from adapt.utils.image_io import IdMap
 from adapt.utils.output_files import OutputSet
@@ -50,52 +51,45 @@ class DatasetConverter:
                 return self._read_panoptic()
             case LabelFormat.COCO_INSTANCES:
                 self.image_root = self.image_directory or self.path.parent
-                return self._read_instances(load_json(self.path, InstanceFile))
+                return self._read_coco_instances()
             case LabelFormat.YOLO:
                 instance_file, self.image_root = load_yolo(
-                    self.path, self.is_validation, self.report
+                    self.path, self.image_directory, self.is_validation, self.report
                 )
-                if self.image_directory:
-                    reason = "--images values, ignored since a YOLO data.yaml locates its images"
-                    self.report.add_note(reason, str(self.image_directory))
-                return self._read_instances(instance_file)
+                return self._read_paired_instances(InstanceConverter, instance_file)
             case LabelFormat.LABELME:
-                return self._read_labelme()
+                instance_file, self.image_root = load_labelme(
+                    self.path, list_json_files(self.path), self.image_directory, self.report
+                )
+                return self._read_paired_instances(LabelMeConverter, instance_file)
             case LabelFormat.PNG_MASKS:
                 return self._read_masks()
 
     def _read_masks(self) -> PanopticDataset:
-        name_path = find_name_file(self.path)
-        if not self.image_directory or not name_path:
-            raise InputError(f"{self.path} has PNG masks; pass their images' directory as --images")
-        self.image_root = self.image_directory
-        masks = MaskDirectory(self.path, name_path, self.image_root, self.report)
-        if not masks.categories:
-            raise InputError(f"the masks in {self.path} have no pixel of a class in {name_path}")
+        masks = MaskDirectory(self.path, self.image_directory, self.report)
+        self.image_root = masks.files.image_root
         categories = self._assign_isthing(masks.categories, {c["id"] for c in masks.categories})
-        return self._convert(masks.images, partial(masks.rasterize, categories), categories)
+        rasterize = partial(masks.rasterize, categories)
+        return self._write_converted_dataset(masks.images, rasterize, categories)
 
-    def _read_labelme(self) -> PanopticDataset:
-        instance_file, self.image_root = load_labelme(
-            self.path, list_json_files(self.path), self.image_directory, self.report
-        )
+    def _read_paired_instances(
+        self, converter_class: type[InstanceConverter], instance_file: InstanceFile
+    ) -> PanopticDataset:
+        """Convert a format whose reader has paired the images, and lists only true negatives."""
         categories = self._parse_instance_categories(instance_file)
-        reserved_categories = [
-            Category(id=category_id, name=name, isthing=1, color=[0, 0, 0])
-            for name, category_id in RESERVED_CATEGORY_IDS.items()
-        ]
-        converter = InstanceConverter(instance_file, categories + reserved_categories, self.report)
-        return self._convert(
-            converter.select_images(keep_unannotated=self.is_validation),
-            lambda image, path: erase_reserved_segments(*converter.rasterize(image, path)),
-            categories,
-        )
+        converter = converter_class(instance_file, categories, self.report)
+        images = converter.select_images(keep_unannotated=True)
+        return self._write_converted_dataset(images, converter.rasterize, categories)
 
-    def _read_instances(self, instance_file: InstanceFile) -> PanopticDataset:
+    def _read_coco_instances(self) -> PanopticDataset:
+        instance_file = load_json(self.path, InstanceFile)
         categories = self._parse_instance_categories(instance_file)
         converter = InstanceConverter(instance_file, categories, self.report)
-        images = converter.select_images(keep_unannotated=self.is_validation)
-        return self._convert(images, converter.rasterize, categories)
+        images = converter.select_images(self.is_validation or instance_file.has_negatives)
+        selected_ids = {image.id for image in images}
+        skipped_images = [image for image in instance_file.images if image.id not in selected_ids]
+        images = self._pair_coco_images(images, skipped_images)
+        return self._write_converted_dataset(images, converter.rasterize, categories)
 
     def _parse_instance_categories(self, instance_file: InstanceFile) -> list[Category]:
         for entry in instance_file.categories:
@@ -110,29 +104,25 @@ class DatasetConverter:
         dataset.check_image_names(np.arange(len(dataset)))
         used_ids = set(np.unique(dataset.all_segments.category_ids).tolist())
         dataset = replace(dataset, categories=self._assign_isthing(dataset.categories, used_ids))
-        unannotated_images = dataset.unannotated_images if self.is_validation else ()
-        if not self.is_validation:
-            for image in dataset.unannotated_images:
-                self.report.add_note("images without an annotation, skipped", image.file_name)
         merger = StuffMerger(dataset)
-        if unannotated_images or merger.has_split_stuff():
-            images = [*merger.list_images(), *unannotated_images]
-            return self._convert(images, merger.rasterize, dataset.categories)
-        names = self._resolve_images(dataset.image_names.tolist())
-        dataset = replace(dataset, image_names=np.array(names, str))
-        if dataset.panoptic_root.resolve().is_relative_to(self.image_root.resolve()):
-            for index in range(len(dataset)):
-                image_path = dataset.get_image_path(index).resolve()
-                if image_path == dataset.get_panoptic_path(index).resolve():
-                    self.report.add_error(
-                        f"{self.path}: {names[index]} is a label PNG, not its image"
-                    )
+        images, skipped_images = merger.list_images(), [*dataset.unannotated_images]
+        if self.is_validation:
+            images, skipped_images = images + skipped_images, []
+        for image in skipped_images:
+            self.report.add_note("images without an annotation, skipped", image.file_name)
+        png_root = dataset.panoptic_root.resolve()
+        png_paths = {png_root / name for name in dataset.png_names.tolist()}
+        images = self._pair_coco_images(images, skipped_images, png_paths)
+        if len(images) > len(dataset) or merger.has_split_stuff():
+            return self._write_converted_dataset(images, merger.rasterize, dataset.categories)
+        dataset = replace(dataset, image_names=np.array([i.file_name for i in images], str))
         return dataset.select_images(np.flatnonzero(dataset.image_names != ""))
 
     def _assign_isthing(self, categories: list[Category], used_ids: set[int]) -> list[Category]:
         """Return `categories` with `isthing` from the model, else `stuff_names`, else the file."""
         stuff_matches = match_class_names(self.stuff_names, categories, "--stuff")
         used_categories = [category for category in categories if category["id"] in used_ids]
+        self.report.add_unused_classes(c["name"] for c in categories if c["id"] not in used_ids)
         model_matches = match_class_names(used_categories, self.model_classes, self.path)
         for name, match in zip(self.stuff_names, stuff_matches, strict=True):
             (model_match,) = match_class_names([name], self.model_classes, "--stuff")
@@ -147,31 +137,46 @@ class DatasetConverter:
         }
         return [c | {"isthing": isthing_by_id.get(c["id"], c["isthing"])} for c in categories]
 
-    def _resolve_images(self, names: Sequence[str]) -> list[str]:
-        """Return each path relative to `image_root`, or "" after reporting an error."""
-        prefix_length = len(self.image_root.parts)
-        candidates = [
-            "/".join(path.parts[prefix_length:]) for path in list_image_files(self.image_root)
+    def _pair_coco_images(
+        self,
+        images: Sequence[ImageEntry],
+        skipped_images: Sequence[ImageEntry],
+        label_paths: Collection[Path] = (),
+    ) -> list[ImageEntry]:
+        """Return `images` with paths relative to `image_root`, or "" after reporting an error."""
+        real_root = self.image_root.resolve()
+        label_names = {
+            path.relative_to(real_root).as_posix()
+            for path in label_paths
+            if path.is_relative_to(real_root)
+        }
+        labels = [
+            LabelEntry(
+                str(self.path), stated_name=image.file_name, is_optional=index >= len(images)
+            )
+            for index, image in enumerate([*images, *skipped_images])
         ]
-        location = f"under {self.image_root}"
-        root_parts = self.image_root.absolute().parts
-        results = resolve_file_names(names, candidates, location, root_parts)
-        for name, result in zip(names, results, strict=True):
-            if isinstance(result, Unresolved):
-                self.report.add_error(f"{self.path} refers to {name}, which {result.cause}")
-        return [candidates[result] if isinstance(result, int) else "" for result in results]
+        image_names = [name for name in list_file_names(self.image_root) if name not in label_names]
+        names = pair_labels(labels, self.image_root, image_names, self.report)
+        return [
+            ImageEntry(image.id, name, image.height, image.width)
+            for image, name in zip(images, names, strict=False)
+        ]
 
-    def _convert(
+    def _write_converted_dataset(
         self,
         images: Sequence[ImageEntry],
         rasterize: Rasterizer,
         categories: Sequence[Category],
     ) -> PanopticDataset:
-        """Write the id maps that `rasterize` returns to `converted_path`, and load them."""
+        """Write the id maps that `rasterize` returns to `converted_path`, and load them.
+
+        An image is a negative if `rasterize` returns no segment for it, and it is not all void.
+        """
         if self.converted_path.resolve() == self.path.resolve():
             raise InputError(f"{self.path} is the output path of the converted labels; move it")
-        names = self._resolve_images([image.file_name for image in images])
-        stems = deduplicate_stems(name or "unresolved" for name in names)
+        images = [image for image in images if image.file_name]
+        stems = deduplicate_stems(image.file_name for image in images)
         writer = PanopticWriter(self.converted_path, categories)
         outputs = OutputSet(
             self.converted_path.parent,
@@ -179,20 +184,22 @@ class DatasetConverter:
             writer.list_paths(stems),
             scope=f"labels-{self.converted_path.stem}",
         )
+        negative_ids = set()
 
-        def convert_image(image: ImageEntry, name: str, stem: str) -> EncodedAnnotation | None:
+        def convert_image(image: ImageEntry, stem: str) -> EncodedAnnotation | None:
             try:
-                if name:
-                    return writer.write_png(
-                        image.id, name, stem, *rasterize(image, self.image_root / name)
-                    )
+                id_map, segments = rasterize(image, self.image_root / image.file_name)
             except InputError as error:
                 self.report.add_error(str(error))
-            return None
+                return None
+            if not segments and (id_map == UNLABELED_ID).any():
+                negative_ids.add(image.id)
+            return writer.write_png(image.id, image.file_name, stem, id_map, segments)
 
         with outputs.replace_files(), ThreadPoolExecutor(4) as pool:
-            entries = pool.map(convert_image, images, names, stems)
+            entries = pool.map(convert_image, images, stems)
             writer.write_json(
                 [e for e in create_progress_bar(entries, "reading labels", total=len(images)) if e]
             )
-        return load_panoptic_dataset(self.converted_path, self.image_root)
+        dataset = load_panoptic_dataset(self.converted_path, self.image_root)
+        return replace(dataset, negative_ids=frozenset(negative_ids))

@@ -67,17 +67,22 @@ class _FileNameResolver:
         self.root_parts = _split_path("/".join(root_parts))
         self.parts = [_split_path(candidate) for candidate in candidates]
         self.directory_names = {name.casefold() for parts in self.parts for name in parts[:-1]}
-        self.indices_by_path, self.indices_by_name = defaultdict(list), defaultdict(list)
+        self.indices_by_path, self.indices_by_suffix = defaultdict(list), defaultdict(list)
         for index, parts in enumerate(self.parts):
             self.indices_by_path[parts].append(index)
-            self.indices_by_name["".join(parts[-1:]).casefold()].append(index)
+            for suffix in _list_suffixes(parts):
+                self.indices_by_suffix[suffix].append(index)
 
     def find_match(self, name: str) -> _Match | Unresolved:
         for parts in _iter_name_variants(name):
-            base_name = parts[-1].casefold()
-            indices = self.indices_by_path.get(parts) or self.indices_by_name.get(base_name)
-            if indices:
+            if indices := self.indices_by_path.get(parts):
                 return self._select_match(parts, indices)
+            # The longest suffix comes first, since many directories may have a file of this name.
+            for indices in filter(None, map(self.indices_by_suffix.get, _list_suffixes(parts))):
+                if any(self._match_directories(parts, index) for index in indices):
+                    return self._select_match(parts, indices)
+            if indices:
+                return self.describe_directory_mismatch(indices[0])
         return Unresolved(f"is not {self.location}")
 
     def describe_directory_mismatch(self, index: int) -> Unresolved:
@@ -133,6 +138,11 @@ def _iter_name_variants(name: str) -> Iterator[PathParts]:
     if parts := _split_path(unquote(url_path)):
         yield parts
         yield *parts[:-1], UPLOAD_PREFIX.sub("", parts[-1])
+
+
+def _list_suffixes(parts: PathParts) -> list[str]:
+    """Return the case-folded trailing components of a path, from all of them to the last one."""
+    return ["/".join(parts[start:]).casefold() for start in range(len(parts))]
 
 
 def _split_path(name: str) -> PathParts:

@@ -7,8 +7,9 @@ import msgspec
 
 from adapt.data.formats.coco_schema import load_json
 from adapt.data.formats.labelme import is_labelme_file
-from adapt.data.formats.png_masks import NAME_FILES, find_name_file
-from adapt.data.formats.yolo import is_yolo_file
+from adapt.data.formats.mask_classes import CLASS_FILE_NAMES, find_class_files
+from adapt.data.formats.mask_files import find_cityscapes_kind, get_class_directory
+from adapt.data.formats.yolo_description import is_yolo_file
 from adapt.data.image_search import IMAGE_SUFFIXES
 from adapt.errors import InputError
 
@@ -68,7 +69,7 @@ def detect_format(path: Path) -> LabelFormat:
     except InputError as error:
         contents = load_json(path, dict[str, msgspec.Raw] | list[msgspec.Raw])  # type: ignore[arg-type]
         name = next((name for key, name in _UNSUPPORTED_KEYS.items() if key in contents), None)
-        name = "a JSON list, as Label Studio exports" if isinstance(contents, list) else name
+        name = _describe_json_list(contents) if isinstance(contents, list) else name
         cause = f"{path} is not in COCO format, but {name}" if name else error
         raise InputError(f"{cause}; {SUPPORTED_FORMATS}") from None
     if not annotations:
@@ -86,25 +87,40 @@ def list_json_files(directory: Path) -> list[Path]:
     )
 
 
+def _describe_json_list(items: list[msgspec.Raw]) -> str:
+    first_item = msgspec.json.decode(items[0]) if items else None
+    keys = first_item.keys() if isinstance(first_item, dict) else set()
+    if {"image_id", "score"} <= keys:
+        return "a list of COCO detections, such as the instances.json of `adapt predict`"
+    return "a JSON list, as Label Studio exports" if keys & {"data", "annotator"} else "a JSON list"
+
+
 def _detect_directory_format(directory: Path) -> LabelFormat:
     for path in sorted(directory.glob("[!.]*")):
         if path.suffix.lower() in YAML_SUFFIXES and is_yolo_file(path):
             raise InputError(f"{directory} is a YOLO data set; pass {path}")
+    paths = [path for path in directory.rglob("[!.]*") if path.name not in CLASS_FILE_NAMES]
+    if find_cityscapes_kind([path.name for path in paths]):
+        return LabelFormat.PNG_MASKS
     json_paths = list_json_files(directory)
     if any(map(is_labelme_file, json_paths)):
         return LabelFormat.LABELME
-    suffixes = {p.suffix.lower() for p in directory.rglob("[!.]*") if p.name not in NAME_FILES}
-    if ".png" in suffixes and find_name_file(directory):
+    suffixes = {path.suffix.lower() for path in paths}
+    if ".png" in suffixes and find_class_files(get_class_directory(directory)):
         return LabelFormat.PNG_MASKS
+    if ".png" in suffixes and (class_paths := sorted(directory.glob("*/_classes.csv"))):
+        splits = " or ".join(str(path.parent) for path in class_paths)
+        raise InputError(f"{directory} contains Roboflow's splits; pass {splits}")
     if json_paths:
         detect_format(json_paths[0])  # this names an unsupported format
         raise InputError(f"{directory} contains a COCO file; pass {json_paths[0]}")
     name = next(
         (name for suffix, name in _UNSUPPORTED_SUFFIXES.items() if suffix in suffixes), None
     )
-    if ".png" in suffixes and name in (None, _UNSUPPORTED_SUFFIXES[".txt"]):
+    is_voc = get_class_directory(directory) != directory
+    if ".png" in suffixes and (is_voc or name in (None, _UNSUPPORTED_SUFFIXES[".txt"])):
         raise InputError(
-            f"{directory} has PNG files, but no list of class names in {NAME_FILES[0]}"
+            f"{directory} has PNG files, but no list of class names in {CLASS_FILE_NAMES[0]}"
         )
     name = name or f"no labels (file types: {', '.join(sorted(suffixes - {''})) or 'none'})"
     raise InputError(f"{directory} contains {name}; {SUPPORTED_FORMATS}")

@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from adapt.errors import InputError
@@ -27,9 +28,25 @@ class LabelReport:
             raise InputError(message)
         self.errors.append(message)
 
+    def add_errors(self, messages: Sequence[str]) -> None:
+        self.errors += messages
+        if self.strict:
+            self.raise_errors()
+
+    def raise_errors(self) -> None:
+        """Raise an `InputError` with the first few errors and the number of the others, if any."""
+        if self.errors:
+            omitted_count = len(self.errors) - EXAMPLE_COUNT
+            suffix = f"; and {omitted_count} more errors" if omitted_count > 0 else ""
+            raise InputError("; ".join(self.errors[:EXAMPLE_COUNT]) + suffix)
+
     def add_note(self, reason: str, item: str, class_name: str = "") -> None:
         """Record the annotation or image `item` under `reason`, a plural noun phrase."""
         self.items_by_reason[class_name, reason].append(item)
+
+    def add_unused_classes(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.add_note("classes without labels", name)
 
     def format_notes(
         self, class_name: str | None = None, example_count: int | None = EXAMPLE_COUNT

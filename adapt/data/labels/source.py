@@ -8,7 +8,7 @@ import numpy as np
 
 from adapt.categories import Category, match_class_names
 from adapt.data.dataset import PanopticDataset
-from adapt.data.formats import yolo
+from adapt.data.formats.yolo_description import load_description
 from adapt.data.labels.conversion import DatasetConverter
 from adapt.data.labels.format_detection import YAML_SUFFIXES
 from adapt.data.labels.report import LabelReport
@@ -23,7 +23,8 @@ class AnnotationSource:
 
     def has_val_split(self) -> bool:
         """Return whether `is_validation` selects other images of this source."""
-        return self.path.suffix.lower() in YAML_SUFFIXES and yolo.has_val_split(self.path)
+        is_yolo = self.path.suffix.lower() in YAML_SUFFIXES
+        return is_yolo and load_description(self.path).has_val_split()
 
     def read_dataset(
         self,
@@ -37,7 +38,7 @@ class AnnotationSource:
         Args:
             converted_path: The output path of the panoptic JSON file, if conversion is required.
             model_classes: The model's classes, which set `isthing` for classes of the same name.
-            is_validation: Include images without annotations, and require no training targets.
+            is_validation: Include COCO images without annotations, and require no training targets.
             report: Collects errors and notes; the caller must then validate the PNGs and images.
                 By default, notes are logged and the first error is raised.
         """
@@ -52,7 +53,7 @@ class AnnotationSource:
             active_report,
         )
         dataset = converter.read_dataset()
-        dataset = replace(dataset, is_fully_annotated=False)
+        dataset = replace(dataset, is_fully_annotated=False, report=active_report)
         if report is None:
             used_ids = set(np.unique(dataset.all_segments.category_ids).tolist())
             used_categories = [

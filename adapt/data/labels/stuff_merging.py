@@ -8,7 +8,7 @@ import numpy as np
 from adapt.data.dataset import PanopticDataset
 from adapt.data.formats.coco_schema import ImageEntry
 from adapt.data.segments import UNLABELED_ID
-from adapt.utils.image_io import IdMap, read_image
+from adapt.utils.image_io import IdMap, find_indices, read_image
 
 
 class StuffMerger:
@@ -43,6 +43,7 @@ class StuffMerger:
         ids, categories, crowd_flags, _ = (
             column.tolist() for column in self.dataset.get_segments(index)
         )
+        merged_ids = []
         for segment_id, category_id, iscrowd in zip(ids, categories, crowd_flags, strict=True):
             is_thing = category_id not in self.stuff_ids
             segment = {
@@ -50,7 +51,8 @@ class StuffMerger:
                 "category_id": category_id,
                 "iscrowd": int(iscrowd and is_thing),
             }
-            merged_id = segments.setdefault((category_id, segment_id * is_thing), segment)["id"]
-            if merged_id != segment_id:
-                id_map[id_map == segment_id] = merged_id
+            key = category_id, segment_id * is_thing
+            merged_ids.append(segments.setdefault(key, segment)["id"])
+        rows = find_indices(id_map, np.array(ids, np.int64))
+        id_map = np.where(rows < len(ids), np.array([*merged_ids, 0], np.int32)[rows], id_map)
         return id_map, [*segments.values()]
