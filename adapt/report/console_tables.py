@@ -1,13 +1,15 @@
 """Format results as plain-text tables."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tabulate import tabulate
 
 from adapt.evaluation.class_groups import METRIC_NAMES
+
+if TYPE_CHECKING:
+    from adapt.data.labels.summary import LabelSummary
 
 CLASS_SCORE_HEADERS = ["class", "PQ", "IoU", "AP", "segments"]
 
@@ -99,11 +101,15 @@ def format_method_costs(results: dict[str, Any]) -> str:
     return f"{results['machine']}\n\n{_format_table(rows, ['method', *columns.values()])}"
 
 
-def format_dataset_statistics(statistics: tuple[Path, int, list[tuple[int, str, int, int]]]) -> str:
+def format_dataset_statistics(summary: "LabelSummary") -> str:
     """Format a data set's annotation path, image count and per-class counts."""
-    annotation_path, num_images, rows = statistics
+    rows = []
+    for step, image_count, classes in summary.steps:
+        rows += [(step, c.category["name"], c.image_count, c.segment_count) for c in classes]
+        rows.append((step, "(whole step)", image_count, sum(c.segment_count for c in classes)))
     table = tabulate(rows, ["step", "class", "images", "segments"], disable_numparse=[1])
-    return f"{annotation_path}: {num_images} images\n\n{table}"
+    negatives = f", {summary.negative_count} without objects" if summary.negative_count else ""
+    return f"{summary.path}: {summary.image_count} images{negatives}\n\n{table}"
 
 
 def _format_ratio(ratio: float | None) -> str:

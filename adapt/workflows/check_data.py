@@ -2,13 +2,13 @@
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from detectron2.config import CfgNode
 
-from adapt.categories import Category
 from adapt.config import (
     BUILTIN_CONFIG_DIRECTORY,
     apply_overrides,
@@ -23,30 +23,30 @@ from adapt.data.formats.yolo_description import is_yolo_file
 from adapt.data.labels.format_detection import YAML_SUFFIXES
 from adapt.data.labels.report import LabelReport
 from adapt.data.labels.source import AnnotationSource
+from adapt.data.labels.summary import LabelSummary, summarize_labels
 from adapt.data.labels.validation import validate_files, validate_targets
 from adapt.data.step_dataset import StepDataset
 from adapt.errors import InputError
 from adapt.evaluation.evaluator import ContinualEvaluator
 from adapt.protocol import split_classes_by_step
+from adapt.workflows.learn_config import build_initial_config
 from adapt.workflows.protocol_runner import load_protocol, load_val_dataset
 
 MAX_REPORTED_ERRORS = 20  # per dataset
 
 
-class DatasetStatistics(NamedTuple):
-    path: Path
-    image_count: int
-    rows: list[tuple[int, str, int, int]]  # step, class name, image count, segment count
-
-
 class CheckResult(NamedTuple):
-    statistics: list[DatasetStatistics]
+    statistics: list[LabelSummary]
     notes: list[str]  # non-fatal: annotations that training skips
     errors: list[str]
 
 
 def check_data(
-    name: str, image_directory: str, overrides: Sequence[str], stuff_names: Sequence[str] = ()
+    name: str,
+    image_directory: str,
+    overrides: Sequence[str],
+    stuff_names: Sequence[str] = (),
+    has_samples: bool = False,
 ) -> CheckResult:
     """Validate the datasets that `name` refers to, and return their statistics and errors.
 
@@ -54,7 +54,7 @@ def check_data(
     `adapt learn` annotation file.
 
     A non-empty `image_directory` replaces DATASETS.TRAIN_IMAGES. `stuff_names` lists the classes
-    of an annotation file to treat as stuff.
+    of an annotation file to treat as stuff. With `has_samples`, the statistics include overlays.
     """
     path = Path(name)
     is_description = is_description_file(path)
@@ -66,28 +66,27 @@ def check_data(
     )
     apply_overrides(cfg, overrides)
     image_directory = image_directory or cfg.DATASETS.TRAIN_IMAGES
-    val_split = None
+    val_dataset, input_cfg = None, cfg.INPUT
     with tempfile.TemporaryDirectory() as temporary_directory:
         if path.exists() and not (is_config or is_description):
-            report = LabelReport(path, strict=False)
+            input_cfg = build_initial_config(None, overrides, None).INPUT
             source = AnnotationSource(
                 path,
                 Path(image_directory) if image_directory else None,
                 stuff_names,
             )
             train_dataset = source.read_dataset(
-                Path(temporary_directory) / "labels.json", report=report
+                Path(temporary_directory) / "labels.json", report=LabelReport(path, strict=False)
             )
             if source.has_val_split():
                 val_report = LabelReport(Path(f"{path} (val)"), strict=False)
                 val_path = Path(temporary_directory) / "val.json"
-                val_split = source.read_dataset(val_path, (), True, val_report), val_report
+                val_dataset = source.read_dataset(val_path, (), True, val_report)
         else:
             train_dataset = load_dataset(cfg.DATASETS.TRAIN[0], image_directory)
-            report = LabelReport(train_dataset.path, strict=False)
-        if is_config and (val_dataset := load_val_dataset(cfg)) is not None:
-            val_split = val_dataset, LabelReport(val_dataset.path, strict=False)
-        return _check_datasets(cfg, train_dataset, report, val_split)
+            val_dataset = load_val_dataset(cfg) if is_config else None
+        input_size = input_cfg.MIN_SIZE_TEST, input_cfg.MAX_SIZE_TEST
+        return _check_datasets(cfg, train_dataset, val_dataset, input_size, has_samples)
 
 
 def _is_config(path: Path) -> bool:
@@ -101,16 +100,18 @@ def _is_config(path: Path) -> bool:
 def _check_datasets(
     cfg: CfgNode,
     train_dataset: PanopticDataset,
-    report: LabelReport,
-    val_split: tuple[PanopticDataset, LabelReport] | None,
+    val_dataset: PanopticDataset | None,
+    input_size: tuple[int, int],
+    has_samples: bool,
 ) -> CheckResult:
     classes_by_step = split_classes_by_step(
         train_dataset.categories, cfg.CONT.ORDER, cfg.CONT.BASE_CLS, cfg.CONT.INC_CLS
     )
+    report = _get_report(train_dataset)
     validate_targets(
         train_dataset, [category for step in classes_by_step for category in step], report
     )
-    errors, indices_by_step = [], []
+    indices_by_step = []
     for step in range(len(classes_by_step)):
         try:
             step_dataset = StepDataset(
@@ -118,53 +119,40 @@ def _check_datasets(
             )
             indices_by_step.append(step_dataset.image_indices)
         except InputError as error:
-            errors.append(
+            report.add_error(
                 f"Step {step}: {error}".replace(str(train_dataset.path), str(report.path))
             )
             indices_by_step.append(np.empty(0, np.int64))
-    datasets = [(train_dataset, indices_by_step, report)]
-    if val_split:
-        val_dataset, val_report = val_split
-        datasets.append(
-            (val_dataset, [np.arange(len(val_dataset))] * len(classes_by_step), val_report)
-        )
+    splits = [("Training", train_dataset, report, indices_by_step)]
+    if val_dataset is not None:
+        report, val_indices = _get_report(val_dataset), np.arange(len(val_dataset))
+        splits.append(("Validation", val_dataset, report, [val_indices] * len(classes_by_step)))
         try:
             ContinualEvaluator(val_dataset, classes_by_step)
         except InputError as error:
-            errors.append(str(error))
+            report.add_error(str(error))
 
-    statistics, notes = [], []
-    for dataset, step_indices, report in datasets:
+    summaries, notes, errors = [], [], []
+    for title, dataset, report, step_indices in splits:
         validate_files(dataset, np.arange(len(dataset)), report)
-        notes += [f"{report.path}: {note}" for note in report.format_notes()]
+        selections = dict(enumerate(zip(classes_by_step, step_indices, strict=True)))
+        summary = summarize_labels(
+            title, replace(dataset, report=report), selections, input_size, has_samples
+        )
+        summaries.append(summary)
+        split_notes = report.format_notes() + summary.describe_small_objects()
+        notes += [f"{report.path}: {note}" for note in split_notes]
         errors += report.errors[:MAX_REPORTED_ERRORS]
         if (omitted_count := len(report.errors) - MAX_REPORTED_ERRORS) > 0:
             errors.append(f"{report.path}: {omitted_count} more errors")
-        rows = []
-        for step, (classes, image_indices) in enumerate(
-            zip(classes_by_step, step_indices, strict=True)
-        ):
-            rows += [
-                (step, *row)
-                for row in _count_by_class(dataset.select_images(image_indices), classes)
-            ]
-        statistics.append(DatasetStatistics(report.path, len(dataset), rows))
-    return CheckResult(statistics, notes, errors)
+    return CheckResult(summaries, notes, errors)
+
+
+def _get_report(dataset: PanopticDataset) -> LabelReport:
+    return dataset.report or LabelReport(dataset.path, strict=False)
 
 
 def _load_first_step_config(name: str, overrides: Sequence[str]) -> CfgNode:
     if resolve_config_path(name).is_dir():
         return next(iter(load_protocol(name, overrides).values()))
     return load_config(name, overrides)
-
-
-def _count_by_class(
-    dataset: PanopticDataset, classes: Sequence[Category]
-) -> list[tuple[str, int, int]]:
-    """Return (name, image count, segment count) per class and in total, excluding crowds."""
-    _, category_ids, is_crowd, _ = dataset.all_segments
-    image_indices, category_ids = dataset.segment_image_indices[~is_crowd], category_ids[~is_crowd]
-    groups = [(category["name"], [category["id"]]) for category in classes]
-    groups.append(("(whole step)", [category["id"] for category in classes]))
-    selections = ((name, image_indices[np.isin(category_ids, ids)]) for name, ids in groups)
-    return [(name, len(np.unique(indices)), len(indices)) for name, indices in selections]
