@@ -64,15 +64,22 @@ def run_report_command(args: Namespace) -> None:
 def run_check_command(args: Namespace) -> None:
     """Validate a data set's files, and count images and segments by class and step."""
     from adapt.report.console_tables import format_dataset_statistics
+    from adapt.report.label_page import check_label_page, write_label_page
     from adapt.workflows.check_data import check_data
 
-    statistics, notes, errors = check_data(args.data, args.images, _get_overrides(args), args.stuff)
+    if args.out:
+        check_label_page(args.out)
+    statistics, notes, errors = check_data(
+        args.data, args.images, _get_overrides(args), args.stuff, has_samples=bool(args.out)
+    )
     sections = (
         *map(format_dataset_statistics, statistics),
         "\n".join(notes),
         "\n".join(errors) or "No problems.",
     )
     print("\n\n".join(filter(None, sections)))
+    if args.out:
+        write_label_page(args.out, statistics)
     if errors:
         raise InputError(f"{args.data} did not pass the check")
 
@@ -94,6 +101,7 @@ def run_learn_command(args: Namespace) -> None:
     """Add the classes of labelled images to a model, or train a base model on them."""
     from adapt.data.labels.source import AnnotationSource
     from adapt.report.console_tables import format_learn_result
+    from adapt.report.label_page import write_label_page
     from adapt.workflows.learn import learn_classes
 
     # Overrides are KEY VALUE pairs, so an odd count means that the first is the checkpoint path.
@@ -103,7 +111,14 @@ def run_learn_command(args: Namespace) -> None:
     if args.val:
         val_source = AnnotationSource(args.val, args.val_images or args.images, args.stuff)
     result = learn_classes(
-        checkpoint_path, train_source, val_source, args.out, args.overrides, args.update, args.tile
+        checkpoint_path,
+        train_source,
+        val_source,
+        args.out,
+        args.overrides,
+        args.update,
+        args.tile,
+        write_label_page,
     )
     table = format_learn_result(
         result.initial_results, result.final_results, result.new_class_names

@@ -73,6 +73,9 @@ def build_parser() -> ArgumentParser:
     check_parser = add_command("check", commands.run_check_command)
     check_parser.add_argument("data", help="a protocol, a config, a data set's name, or labels")
     check_parser.add_argument("--images", default="", metavar="DIR", help=IMAGES_HELP)
+    check_parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="write labels.html, which shows what was read"
+    )
     _add_stuff_argument(check_parser)
     _add_config_arguments(check_parser)
 

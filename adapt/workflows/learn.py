@@ -1,7 +1,7 @@
 """`adapt learn`: train one step on user annotations, without a config file or previous data."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from adapt.data.dataset import PanopticDataset
 from adapt.data.labels.category_mapping import remap_categories
 from adapt.data.labels.source import AnnotationSource
 from adapt.data.labels.splits import get_source_keys, split_train_val
+from adapt.data.labels.summary import LabelSummary, summarize_step
 from adapt.data.labels.tiling import write_tiled_dataset
 from adapt.data.step_dataset import StepDataset
 from adapt.engine.build import load_model
@@ -53,13 +54,14 @@ def learn_classes(
     overrides: Sequence[str],
     update_names: Sequence[str] = (),
     tile_size: int | None = None,
+    write_label_page: Callable[[Path, list[LabelSummary]], None] | None = None,
 ) -> LearnResult:
     """Train one step on the new classes in `train_source`, and evaluate it on held-out images.
 
     Without `checkpoint_path`, train a base model. Without `val_source`, use the source's own
     validation split, or hold out a part of the training images. Annotations of previous classes
     only measure forgetting, unless they are in `update_names`. With `tile_size`, both splits are
-    cut into tiles at full resolution.
+    cut into tiles at full resolution. `write_label_page` runs before training.
     """
     check_overrides(overrides, checkpoint_path)
     initial_checkpoint = load_checkpoint(checkpoint_path) if checkpoint_path else None
@@ -77,7 +79,7 @@ def learn_classes(
         )
         new_classes = train_dataset.categories[len(previous_classes) :]
         if val_source:
-            val_dataset = _load_val_dataset(val_source, label_directory, train_dataset)
+            val_dataset = _load_val_dataset(val_source, label_directory, train_dataset, new_classes)
         else:
             train_dataset, val_dataset = split_train_val(train_dataset, cfg.SEED)
         if tile_size:
@@ -107,6 +109,10 @@ def learn_classes(
             check_previous_checkpoint(
                 initial_checkpoint, cfg, previous_steps, allow_method_change=is_default_method
             )
+        if write_label_page:
+            input_size = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
+            summaries = summarize_step(step, step_dataset, val_dataset, input_size)
+            write_label_page(run.get_step_directory(step), summaries)
         evaluator = None
         if len(val_dataset):  # construct it before training, so that invalid input fails early
             evaluator = StepEvaluator(cfg, val_dataset, run.get_inference_directory(step))
@@ -156,12 +162,15 @@ def _load_train_dataset(
 
 
 def _load_val_dataset(
-    source: AnnotationSource, label_directory: Path, train_dataset: PanopticDataset
+    source: AnnotationSource,
+    label_directory: Path,
+    train_dataset: PanopticDataset,
+    new_classes: Sequence[Category],
 ) -> PanopticDataset:
     logger.info("Classes in %s:", source.path)
     classes = train_dataset.categories
     val_dataset = source.read_dataset(label_directory / "val.json", classes, is_validation=True)
-    val_dataset = remap_categories(val_dataset, classes)
+    val_dataset = remap_categories(val_dataset, classes, new_classes)
     _warn_split_overlap(train_dataset, val_dataset)
     return val_dataset
 

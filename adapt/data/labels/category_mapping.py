@@ -14,12 +14,15 @@ logger = logging.getLogger(__name__)
 
 
 def remap_categories(
-    dataset: PanopticDataset, model_classes: Sequence[Category]
+    dataset: PanopticDataset,
+    model_classes: Sequence[Category],
+    new_classes: Sequence[Category] = (),
 ) -> PanopticDataset:
     """Return `dataset` with `model_classes` as its first categories, followed by its new classes.
 
     Classes are matched by name. A new class retains its id unless that id is already in use.
-    Categories without segments, such as Roboflow's placeholder, are dropped.
+    Categories without segments, such as Roboflow's placeholder, are dropped. `new_classes` are
+    those of `model_classes` that the log calls new, since the model is about to learn them.
     """
     used_categories = [
         c for c in dataset.categories if c["id"] in dataset.all_segments.category_ids
@@ -40,7 +43,7 @@ def remap_categories(
             categories.append(new_category)
         new_id = (match or new_categories_by_name[name])["id"]
         remapped_ids.append(new_id)
-        status = "existing" if match else "new"
+        status = "existing" if match and match not in new_classes else "new"
         logger.info("  %s: %s class, id %d -> %d", category["name"], status, category["id"], new_id)
     rows = find_indices(
         dataset.all_segments.category_ids, np.array([c["id"] for c in used_categories], np.int64)
