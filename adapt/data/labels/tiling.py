@@ -81,4 +81,14 @@ def write_tiled_dataset(dataset: PanopticDataset, tile_size: int, path: Path) ->
                 entries.append(writer.write_png(stem, f"{stem}.png", stem, ids, segments))
         writer.write_json(entries)
     tiled_dataset = load_panoptic_dataset(path, image_root)
-    return replace(tiled_dataset, is_fully_annotated=dataset.is_fully_annotated)
+    negative_ids = frozenset(
+        f"{index}_{n}"
+        for index in dataset.list_negative_indices()
+        for n in range(len(tiles[index]))
+    )
+    return replace(
+        tiled_dataset,
+        is_fully_annotated=dataset.is_fully_annotated,
+        negative_ids=negative_ids,
+        report=dataset.report,
+    )
