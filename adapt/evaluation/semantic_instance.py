@@ -92,6 +92,11 @@ class InstanceEvaluator(ContinualEvaluator):
             detections = instances_to_coco_json(output["instances"].to("cpu"), index)
         for detection in self.map_to_dataset_ids(detections):
             self.detections.append(detection | {"image_id": index, "iscrowd": 0})
+        # In a user's labels, void may hide an object of any class, so it is a crowd of each.
+        if not self.dataset.is_fully_annotated and not id_map.all():
+            crowd = {"segmentation": rle.encode((id_map == 0).view(np.uint8)), "iscrowd": 1}
+            for category_id in {self.classes[d["category_id"]]["id"] for d in detections}:
+                self.annotations.append(crowd | {"category_id": category_id, "image_id": index})
 
     def evaluate(self) -> dict[str, Any]:
         rank_results = gather_to_main_process((self.annotations, self.detections))
