@@ -1,16 +1,14 @@
 """The HTML page of `adapt evaluate`: scores, a confusion matrix and the worst images."""
 
-import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from adapt.report.console_tables import CLASS_SCORE_HEADERS, list_class_scores
-from adapt.report.templates import encode_data_uri, render_template
+from adapt.report.templates import encode_jpeg_uri, render_template
 from adapt.utils.file_io import open_atomic
 from adapt.utils.output_files import check_replaceable, has_prefix
 
@@ -52,15 +50,9 @@ def write_evaluation_page(
             for row in rows
         ],
         worst_images=[
-            (name, num_errors, [*map(_encode_image, overlays)])
+            (name, num_errors, [*map(encode_jpeg_uri, overlays)])
             for name, num_errors, *overlays in worst_images
         ],
     )
     with open_atomic(path) as stream:
         stream.write(_SIGNATURE + html.encode(errors="replace"))
-
-
-def _encode_image(image: Image.Image) -> str:
-    buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=88)
-    return encode_data_uri("jpeg", buffer.getvalue())
