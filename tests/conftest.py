@@ -1,4 +1,5 @@
 import os
+import shutil
 from itertools import chain
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import huggingface_hub.constants
 import pytest
 import torch
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
@@ -90,6 +92,22 @@ def trained_run(make_overrides, tmp_path_factory):
     """A finished ADAPT run whose model detects some segments. Tests must not modify it."""
     schedule = "SOLVER.MAX_ITER", 0, "CONT.BASE_ITERS", 120, "CONT.ITERS_PER_CLASS", 20
     return run_protocol("demo", make_overrides(tmp_path_factory.mktemp("trained"), *schedule))
+
+
+@pytest.fixture
+def open_page():
+    """A function that opens an HTML file in Chromium, and returns Playwright's page."""
+    if not (browser_path := shutil.which("chromium") or shutil.which("google-chrome")):
+        fail_or_skip = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        fail_or_skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=browser_path).new_page()
+
+        def open_file(path):
+            page.goto(path.as_uri())
+            return page
+
+        yield open_file
 
 
 @pytest.fixture
