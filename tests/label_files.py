@@ -74,6 +74,30 @@ def edit_json(path, edit_contents):
     path.write_text(json.dumps(contents))
 
 
+def write_text(path, text, encoding="utf-8"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text.encode(encoding))
+
+
+def read_labels(source, **options):
+    return source.read_dataset(source.path.with_name("output") / "converted.json", **options)
+
+
+def read_segments(source, **options):
+    """Return the sorted (class name, kind, area) of the segments of `source`, by image name."""
+    dataset = read_labels(source, **options)
+    categories = {category["id"]: category for category in dataset.categories}
+
+    def describe_segment(category_id, is_crowd, area):
+        kind = "thing" if categories[category_id]["isthing"] else "stuff"
+        return categories[category_id]["name"], "crowd" if is_crowd else kind, area
+
+    return {
+        name: sorted(map(describe_segment, *dataset.get_segments(index)[1:]))
+        for index, name in enumerate(dataset.image_names.tolist())
+    }
+
+
 def read_file_tree(root):
     """Return the bytes of every file under `root`, by path."""
     return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}

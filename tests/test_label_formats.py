@@ -6,6 +6,7 @@ import json
 
 import numpy as np
 import pytest
+from label_files import write_text
 from PIL import ExifTags, Image
 
 from adapt.data.labels.report import LabelReport
@@ -22,11 +23,6 @@ def write_photo(path, is_rotated=False):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6 if is_rotated else 1
     Image.new("RGB", (HEIGHT, WIDTH) if is_rotated else (WIDTH, HEIGHT)).save(path, exif=exif)
-
-
-def write_text(path, text, encoding="utf-8"):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(text.encode(encoding))
 
 
 @pytest.fixture

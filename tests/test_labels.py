@@ -13,6 +13,7 @@ from label_files import (
     edit_json,
     make_box_polygon,
     make_id_map,
+    read_labels,
     write_instances,
     write_panoptic,
     write_random_image,
@@ -31,10 +32,6 @@ from adapt.errors import InputError
 from adapt.utils.image_io import write_id_map
 
 IMAGE_SIZE = [HEIGHT, WIDTH]
-
-
-def read_labels(labels, **options):
-    return labels.read_dataset(labels.path.with_name("output") / "converted.json", **options)
 
 
 def encode_full_mask(height, width):

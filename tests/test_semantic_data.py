@@ -3,6 +3,7 @@
 import os
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -150,6 +151,13 @@ def test_invalid_file_is_named(tmp_path, corrupt_file, message):
 def test_invalid_description_is_rejected(tmp_path, keys, message):
     with pytest.raises(InputError, match=message):
         load_dataset(write_dataset(tmp_path, [[[0]]], **keys))
+
+
+def test_class_names_are_text(tmp_path):
+    path = write_dataset(tmp_path, [[[0, 1]]])
+    Path(path).write_text("images: images\nclass_maps: masks\nclasses: [no, 010]\nbackground: no")
+    dataset = load_dataset(path)
+    assert ([c["name"] for c in dataset.categories], dataset.background_id) == (["no", "010"], 0)
 
 
 def test_check_accepts_description(tmp_path):

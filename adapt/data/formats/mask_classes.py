@@ -129,7 +129,7 @@ def _build_names(path: Path, pairs: list[tuple[int, str]]) -> dict[int, str]:
 
 _READERS: dict[str, Callable[[Path], ClassList]] = {  # by the file name that a tool exports
     "labelmap.txt": lambda path: _read_color_file(
-        path, rf"(?P<name>.+?):\s*(?:{_COLOR})?\s*(?::[^:]*){{0,2}}", "name:R,G,B::"
+        path, rf"(?P<name>[^:]+):\s*(?:{_COLOR})?\s*(?::[^:]*){{0,2}}", "name:R,G,B::"
     ),
     "label_colors.txt": lambda path: _read_color_file(
         path, rf"{_COLOR}\s+(?P<name>.+)", "R G B name"

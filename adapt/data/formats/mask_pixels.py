@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
@@ -24,7 +23,7 @@ MIN_EDGE_VALUE_COUNT = 6
 _CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
 
 
-def pack_color(color: Sequence[Any]) -> Any:
+def pack_color(color: Sequence[int]) -> int:
     red, green, blue = color
     return COLOR_FLAG | red << 16 | green << 8 | blue
 
@@ -51,15 +50,19 @@ def read_mask(path: Path, uses_colors: bool = False) -> IdMap:
         if mode == "P" and values.max() == 1:
             _check_binary_palette(path, values)
         return values * 255 if mode == "1" and uses_colors else values
-    channels = pixels.transpose(2, 0, 1).astype(np.int32)  # [C, H, W]
-    values = channels[0]
-    if mode != "LA":
-        is_gray = (values == channels[1]) & (values == channels[2]) & (not uses_colors)
-        values = np.where(is_gray, values, pack_color([*channels[:3]]))
+    if mode == "LA":
+        values = pixels[..., 0].astype(np.int32)
+    else:
+        colors = np.asarray(cv2.cvtColor(pixels[..., :3], cv2.COLOR_RGB2BGRA)).view(np.int32)
+        values = colors[..., 0] & 0xFFFFFF | COLOR_FLAG
+        if not uses_colors:
+            levels = values & 255
+            np.copyto(values, levels, where=values == levels * 0x010101 | COLOR_FLAG)
     if mode.endswith("A"):
-        if ((channels[-1] > 0) & (channels[-1] < channels[-1].max())).any():
+        alpha = pixels[..., -1]
+        if ((alpha > 0) & (alpha < alpha.max())).any():
             raise build_soft_edge_error(path)
-        values = values * (channels[-1] > 0)
+        values *= alpha > 0
     return values
 
 
@@ -85,7 +88,8 @@ def has_soft_edges(values: IdMap) -> bool:
     )
     edge_count = ((interior_areas == 0) & (2 * touching_areas > areas)).sum()
     has_consecutive_ids = levels[-1] == len(levels) - 1 != 255
-    return not has_consecutive_ids and edge_count >= max(MIN_EDGE_VALUE_COUNT, len(levels) / 2)
+    min_count = max(MIN_EDGE_VALUE_COUNT, len(levels) / 2)
+    return bool(edge_count >= min_count and not has_consecutive_ids)
 
 
 def build_soft_edge_error(path: Path) -> InputError:

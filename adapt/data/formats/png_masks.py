@@ -61,6 +61,10 @@ class MaskDirectory:
 
         rows = np.searchsorted(self.values, index.values)
         used_ids = self.category_ids[rows]
+        value_counts = np.bincount(index.image_indices[used_ids >= 0])
+        has_few_id_masks = (value_counts == 1).sum() > (value_counts > 1).sum()
+        # If so, a mask with one value has an object in each region, as opposed to a single object.
+        self.is_mostly_binary = has_few_id_masks and self.values.max() <= IGNORE_VALUE
         if not files.instance_directory:
             has_instance_id = self.is_instance[rows]
         # In these classes, the pixels without an instance id are a crowd.
@@ -95,8 +99,12 @@ class MaskDirectory:
         )
         if self.files.instance_directory:
             instance_map = self._read_instance_mask(path, values)
-        # A black and white mask has no instance ids, even if other masks of its class do.
-        is_binary = self.table.has_one_class and np.isin(run_values, [0, IGNORE_VALUE]).all()
+        class_values = np.unique(run_values[run_categories >= 0]).tolist()
+        is_binary = (
+            self.table.has_one_class
+            and len(class_values) == 1
+            and (class_values == [IGNORE_VALUE] or self.is_mostly_binary)
+        )
         has_ids = bool(self.files.instance_directory) or not is_binary
         thing_ids = {category["id"] for category in categories if category["isthing"]}
         for category_id in thing_ids.intersection(run_categories.tolist()):

@@ -95,12 +95,18 @@ def _describe_json_list(items: list[msgspec.Raw]) -> str:
     return "a JSON list, as Label Studio exports" if keys & {"data", "annotator"} else "a JSON list"
 
 
+def _build_split_error(directory: Path, split_paths: list[Path]) -> InputError:
+    return InputError(f"{directory} contains splits; pass {' or '.join(map(str, split_paths))}")
+
+
 def _detect_directory_format(directory: Path) -> LabelFormat:
     for path in sorted(directory.glob("[!.]*")):
         if path.suffix.lower() in YAML_SUFFIXES and is_yolo_file(path):
             raise InputError(f"{directory} is a YOLO data set; pass {path}")
     paths = [path for path in directory.rglob("[!.]*") if path.name not in CLASS_FILE_NAMES]
     if find_cityscapes_kind([path.name for path in paths]):
+        if split_paths := sorted(directory.glob("gtFine/[!.]*/")):
+            raise _build_split_error(directory, split_paths)
         return LabelFormat.PNG_MASKS
     json_paths = list_json_files(directory)
     if any(map(is_labelme_file, json_paths)):
@@ -109,8 +115,7 @@ def _detect_directory_format(directory: Path) -> LabelFormat:
     if ".png" in suffixes and find_class_files(get_class_directory(directory)):
         return LabelFormat.PNG_MASKS
     if ".png" in suffixes and (class_paths := sorted(directory.glob("*/_classes.csv"))):
-        splits = " or ".join(str(path.parent) for path in class_paths)
-        raise InputError(f"{directory} contains Roboflow's splits; pass {splits}")
+        raise _build_split_error(directory, [path.parent for path in class_paths])
     if json_paths:
         detect_format(json_paths[0])  # this names an unsupported format
         raise InputError(f"{directory} contains a COCO file; pass {json_paths[0]}")

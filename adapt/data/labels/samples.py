@@ -71,7 +71,7 @@ def _draw_sample(
             color = IGNORED_COLOR if is_crowd else category["color"]
             styles.append(SegmentStyle(segment_id, color, category["name"] + " crowd" * is_crowd))
     counts = Counter(style.label for style in styles)
-    description = ", ".join(f"{label}: {count}" for label, count in counts.items())
+    description = ", ".join(f"{label}\N{NO-BREAK SPACE}({n})" for label, n in counts.items())
     size = get_resized_shape((id_map.shape[0], id_map.shape[1]), *input_size)
     id_map = np.asarray(cv2.resize(id_map, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT))
     styles.append(SegmentStyle(VOID_ID, IGNORED_COLOR, "ignored"))

@@ -8,7 +8,7 @@ import numpy as np
 from adapt.data.dataset import PanopticDataset
 from adapt.data.formats.coco_schema import ImageEntry
 from adapt.data.segments import UNLABELED_ID
-from adapt.utils.image_io import IdMap, find_indices, read_image
+from adapt.utils.image_io import IdMap, find_indices, read_image, run_length_encode
 
 
 class StuffMerger:
@@ -53,6 +53,8 @@ class StuffMerger:
             }
             key = category_id, segment_id * is_thing
             merged_ids.append(segments.setdefault(key, segment)["id"])
-        rows = find_indices(id_map, np.array(ids, np.int64))
-        id_map = np.where(rows < len(ids), np.array([*merged_ids, 0], np.int32)[rows], id_map)
-        return id_map, [*segments.values()]
+        run_starts, run_lengths = run_length_encode(id_map)
+        run_ids = id_map.ravel()[run_starts]
+        rows = find_indices(run_ids, np.array(ids, np.int64))
+        run_ids = np.where(rows < len(ids), np.array([*merged_ids, 0], np.int32)[rows], run_ids)
+        return np.repeat(run_ids, run_lengths).reshape(id_map.shape), [*segments.values()]

@@ -51,14 +51,18 @@ class LabelSummary(NamedTuple):
     samples: list[LabelSample]
 
     def describe_small_objects(self) -> list[str]:
-        return [
-            f"{row.category['name']}: {row.small_count} of {row.segment_count} objects are under "
-            f"{MIN_OBJECT_SIZE} pixels once images are resized to {self.input_size[0]}, which is "
-            "too small to learn or find; `adapt learn --tile` keeps the full resolution"
+        """Return one note on the objects that are too small, or none if there are none."""
+        counts = ", ".join(
+            f"{row.category['name']} {row.small_count} of {row.segment_count}"
             for step in self.steps
             for row in step.classes
             if row.small_count
-        ]
+        )
+        note = (
+            f"objects too small to learn, being under {MIN_OBJECT_SIZE} pixels once images are "
+            f"resized to {self.input_size[0]}: {counts}. `adapt learn --tile` does not resize"
+        )
+        return [note] if counts else []
 
 
 def summarize_labels(
