@@ -22,6 +22,7 @@ from adapt.data.formats.coco_masks import MaskEncoder, encode_patch
 from adapt.data.labels.pairing import LabelEntry, UnpairedImage, pair_labels
 from adapt.data.labels.report import LabelReport
 from adapt.data.labels.source import AnnotationSource
+from adapt.data.labels.splits import split_train_val
 from adapt.data.step_dataset import StepDataset
 from adapt.errors import InputError
 
@@ -193,6 +194,15 @@ def test_yolo_negatives_are_trained_on(tmp_path):
 def test_unannotated_coco_image_is_a_negative_for_roboflow(contributor, expected, tmp_path):
     source = write_instances(tmp_path, [{}], ["a.png", "b.png"], info={"description": contributor})
     assert list_training_images(source) == expected
+
+
+def test_negatives_do_not_displace_objects_from_the_held_out_images(tmp_path):
+    annotations = [{"image_id": image_id} for image_id in range(1, 6)]
+    names = [f"{index}.png" for index in range(25)]
+    dataset = read_labels(write_instances(tmp_path, annotations, names, info="Roboflow"))
+    for seed in range(10):
+        _, val_dataset = split_train_val(dataset, seed)
+        assert (len(val_dataset), len(val_dataset.list_negative_indices())) == (5, 4)
 
 
 def test_coco_images_and_classes_without_labels_are_named(tmp_path, caplog):

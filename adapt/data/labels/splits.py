@@ -40,7 +40,8 @@ def split_train_val(dataset: PanopticDataset, seed: int) -> tuple[PanopticDatase
     """Return the training set and a random validation set of about `VAL_FRACTION` of the images.
 
     Copies of a source image are assigned to the same split. For every class, at least half of the
-    images with a training target of that class remain in the training set.
+    images with a training target of that class remain in the training set. Negatives are split
+    separately, so that they cannot displace the images with objects from the validation set.
     """
     indices_by_source: dict[Hashable, list[int]] = defaultdict(list)
     for index, key in enumerate(get_source_keys(dataset.list_image_paths())):
@@ -53,11 +54,16 @@ def split_train_val(dataset: PanopticDataset, seed: int) -> tuple[PanopticDatase
     remaining_quotas = Counter(
         {category: image_count // 2 for category, image_count in class_image_counts.items()}
     )
+    negative_indices = set(dataset.list_negative_indices().tolist())
+    positive_quota = int(VAL_FRACTION * (len(dataset) - len(negative_indices)))
+    negative_quota = int(VAL_FRACTION * len(negative_indices)) if positive_quota else 0
+    image_quotas = {False: positive_quota, True: negative_quota}  # by whether it is a negative
     val_indices: list[int] = []
     image_groups = list(indices_by_source.values())
     for group_index in np.random.default_rng(seed).permutation(len(image_groups)).tolist():
-        if len(val_indices) >= int(VAL_FRACTION * len(dataset)):
-            break
+        is_negative = negative_indices.issuperset(image_groups[group_index])
+        if image_quotas[is_negative] <= 0:
+            continue
         group_class_counts = Counter(
             c for index in image_groups[group_index] for c in image_classes[index]
         )
@@ -65,6 +71,7 @@ def split_train_val(dataset: PanopticDataset, seed: int) -> tuple[PanopticDatase
             count <= remaining_quotas[category] for category, count in group_class_counts.items()
         ):
             val_indices += image_groups[group_index]
+            image_quotas[is_negative] -= len(image_groups[group_index])
             remaining_quotas.subtract(group_class_counts)
     train_indices = np.setdiff1d(np.arange(len(dataset)), val_indices)
     return dataset.select_images(train_indices), dataset.select_images(val_indices)
