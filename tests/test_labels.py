@@ -13,6 +13,7 @@ from label_files import (
     edit_json,
     make_box_polygon,
     make_id_map,
+    read_labels,
     write_instances,
     write_panoptic,
     write_random_image,
@@ -31,10 +32,6 @@ from adapt.errors import InputError
 from adapt.utils.image_io import write_id_map
 
 IMAGE_SIZE = [HEIGHT, WIDTH]
-
-
-def read_labels(labels, **options):
-    return labels.read_dataset(labels.path.with_name("output") / "converted.json", **options)
 
 
 def encode_full_mask(height, width):
@@ -224,7 +221,7 @@ def test_void_category_does_not_shift_class_split(tmp_path):
 def test_label_png_is_not_substituted_for_missing_image(tmp_path):
     labels = write_panoptic(tmp_path, [make_id_map(0)], ["1.png"])
     (labels.image_directory / "1.png").unlink()
-    with pytest.raises(InputError, match="is a label PNG"):
+    with pytest.raises(InputError, match=r"1\.png, which is not under"):
         read_labels(replace(labels, image_directory=tmp_path))
 
 

@@ -1,7 +1,7 @@
 """`adapt learn`: train one step on user annotations, without a config file or previous data."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from adapt.data.dataset import PanopticDataset
 from adapt.data.labels.category_mapping import remap_categories
 from adapt.data.labels.source import AnnotationSource
 from adapt.data.labels.splits import get_source_keys, split_train_val
+from adapt.data.labels.summary import LabelSummary, summarize_step
 from adapt.data.labels.tiling import write_tiled_dataset
 from adapt.data.step_dataset import StepDataset
 from adapt.engine.initialization import StepInputs
@@ -25,7 +26,7 @@ from adapt.engine.step_evaluation import StepEvaluator
 from adapt.engine.step_training import train_continual_step
 from adapt.errors import InputError
 from adapt.run_directory import WEIGHTS_KEY, RunDirectory
-from adapt.steps import list_categories, read_steps
+from adapt.steps import get_size_limits, list_categories, read_steps
 from adapt.workflows.learn_config import (
     adds_head,
     build_continued_config,
@@ -61,13 +62,14 @@ def learn_classes(
     overrides: Sequence[str],
     update_names: Sequence[str] = (),
     tile_size: int | None = None,
+    write_label_page: Callable[[Path, list[LabelSummary]], None] | None = None,
 ) -> LearnResult:
     """Train one step on the new classes in `train_source`, and evaluate it on held-out images.
 
     Without `checkpoint_path`, train a base model. Without `val_source`, use the source's own
     validation split, or hold out a part of the training images. Annotations of previous classes
     only measure forgetting, unless they are in `update_names`. With `tile_size`, both splits are
-    cut into tiles at full resolution.
+    cut into tiles at full resolution. `write_label_page` runs before training.
     """
     values = parse_overrides(overrides)
     check_overrides(values, checkpoint_path)
@@ -95,16 +97,27 @@ def learn_classes(
         train_dataset = _load_train_dataset(
             train_source, label_directory, previous_classes, updated_classes
         )
-        train_dataset, val_dataset = _split_dataset(
-            train_dataset, val_source, label_directory, cfg.SEED, tile_size
-        )
         new_classes = train_dataset.categories[len(previous_classes) :]
+        if val_source:
+            splits = (
+                train_dataset,
+                _load_val_dataset(val_source, label_directory, train_dataset, new_classes),
+            )
+        else:
+            splits = split_train_val(train_dataset, cfg.SEED)
+        train_dataset, val_dataset = _cut_into_tiles(*splits, tile_size, label_directory)
+        logger.info(
+            "Training on %d labelled images, evaluating on %d", len(train_dataset), len(val_dataset)
+        )
         step_dataset = StepDataset(
             train_dataset,
             [*classes_by_step, new_classes],
             updated_labels=[previous_classes.index(category) for category in updated_classes],
         )
         cfg = replace_config_values(cfg, get_schedule(cfg, step_dataset, values))
+        if write_label_page:
+            summaries = summarize_step(step, step_dataset, val_dataset, get_size_limits(cfg))
+            write_label_page(run.get_step_directory(step), summaries)
         cfg = plan_step(cfg, previous_steps, step_dataset)
 
         evaluator, initial_results = None, []
@@ -147,32 +160,18 @@ def _select_start(
     return cfg, previous, source_head
 
 
-def _split_dataset(
-    dataset: PanopticDataset,
-    val_source: AnnotationSource | None,
-    label_directory: Path,
-    seed: int,
+def _cut_into_tiles(
+    train_dataset: PanopticDataset,
+    val_dataset: PanopticDataset,
     tile_size: int | None,
-) -> tuple[PanopticDataset, PanopticDataset]:
-    """Return the training set and the validation set, as tiles if `tile_size` is set."""
-    if val_source:
-        train_dataset, val_dataset = (
-            dataset,
-            _load_val_dataset(val_source, label_directory, dataset),
-        )
-    else:
-        train_dataset, val_dataset = split_train_val(dataset, seed)
-    if tile_size:
-        train_dataset, val_dataset = (
-            write_tiled_dataset(split, tile_size, label_directory / f"{name}_tiles.json")
-            if len(split)
-            else split
-            for name, split in {"train": train_dataset, "val": val_dataset}.items()
-        )
-    logger.info(
-        "Training on %d labelled images, evaluating on %d", len(train_dataset), len(val_dataset)
-    )
-    return train_dataset, val_dataset
+    label_directory: Path,
+) -> list[PanopticDataset]:
+    return [
+        write_tiled_dataset(dataset, tile_size, label_directory / f"{name}_tiles.json")
+        if tile_size and len(dataset)
+        else dataset
+        for name, dataset in {"train": train_dataset, "val": val_dataset}.items()
+    ]
 
 
 def _load_train_dataset(
@@ -201,12 +200,15 @@ def _load_train_dataset(
 
 
 def _load_val_dataset(
-    source: AnnotationSource, label_directory: Path, train_dataset: PanopticDataset
+    source: AnnotationSource,
+    label_directory: Path,
+    train_dataset: PanopticDataset,
+    new_classes: Sequence[Category],
 ) -> PanopticDataset:
     logger.info("Classes in %s:", source.path)
     classes = train_dataset.categories
     val_dataset = source.read_dataset(label_directory / "val.json", classes, is_validation=True)
-    val_dataset = remap_categories(val_dataset, classes)
+    val_dataset = remap_categories(val_dataset, classes, new_classes)
     _warn_split_overlap(train_dataset, val_dataset)
     return val_dataset
 

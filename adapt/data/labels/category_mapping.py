@@ -14,18 +14,22 @@ logger = logging.getLogger(__name__)
 
 
 def remap_categories(
-    dataset: PanopticDataset, model_classes: Sequence[Category]
+    dataset: PanopticDataset,
+    model_classes: Sequence[Category],
+    new_classes: Sequence[Category] = (),
 ) -> PanopticDataset:
     """Return `dataset` with `model_classes` as its first categories, followed by its new classes.
 
     Classes are matched by name. A new class retains its id unless that id is already in use.
-    Categories without segments, such as Roboflow's placeholder, are dropped.
+    Categories without segments, such as Roboflow's placeholder, are dropped. `new_classes` are
+    those of `model_classes` that the log calls new, since the model is about to learn them.
     """
     used_categories = [
         c for c in dataset.categories if c["id"] in dataset.all_segments.category_ids
     ]
     adopted = adopt_categories(used_categories, model_classes, dataset.path)
-    model_ids, remapped_ids = {c["id"] for c in model_classes}, [c["id"] for c in adopted]
+    model_ids = {category["id"] for category in model_classes if category not in new_classes}
+    remapped_ids = [category["id"] for category in adopted]
     categories = list({c["id"]: c for c in [*model_classes, *adopted]}.values())
     for category, new_id in zip(used_categories, remapped_ids, strict=True):
         status = "existing" if new_id in model_ids else "new"
