@@ -3,6 +3,7 @@
 import os
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -123,7 +124,7 @@ def test_nested_files_are_paired_and_hidden_files_are_skipped(tmp_path, monkeypa
         (lambda path: save_image(path, [[1]], format="JPEG"), r"1\.png contains JPEG data"),
         (lambda path: save_image(path, [[1, 1]]), r"1\.jpg is 1 x 1, .*1\.png are 2 x 1"),
         (lambda path: path.write_bytes(path.read_bytes()[:42]), r"1\.png is truncated"),
-        (lambda path: path.unlink(), r"1\.jpg has no class map"),
+        (lambda path: path.unlink(), r"1\.jpg has no label file"),
         (lambda path: save_image(path.with_stem("2"), [[1]]), r"2\.png has no image"),
         (lambda path: save_image(path.parents[1] / "images/1.bmp", [[1]]), "the same stem"),
     ],
@@ -150,6 +151,13 @@ def test_invalid_file_is_named(tmp_path, corrupt_file, message):
 def test_invalid_description_is_rejected(tmp_path, keys, message):
     with pytest.raises(InputError, match=message):
         load_dataset(write_dataset(tmp_path, [[[0]]], **keys))
+
+
+def test_class_names_are_text(tmp_path):
+    path = write_dataset(tmp_path, [[[0, 1]]])
+    Path(path).write_text("images: images\nclass_maps: masks\nclasses: [no, 010]\nbackground: no")
+    dataset = load_dataset(path)
+    assert ([c["name"] for c in dataset.categories], dataset.background_id) == (["no", "010"], 0)
 
 
 def test_check_accepts_description(tmp_path):

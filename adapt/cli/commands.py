@@ -73,15 +73,22 @@ def run_report_command(args: Namespace) -> None:
 def run_check_command(args: Namespace) -> None:
     """Validate a data set's files, and count images and segments by class and step."""
     from adapt.report.console_tables import format_dataset_statistics
+    from adapt.report.label_page import check_label_page, write_label_page
     from adapt.workflows.check_data import check_data
 
-    statistics, notes, errors = check_data(args.data, args.images, _get_overrides(args), args.stuff)
+    if args.out:
+        check_label_page(args.out)
+    statistics, notes, errors = check_data(
+        args.data, args.images, _get_overrides(args), args.stuff, has_samples=bool(args.out)
+    )
     sections = (
         *map(format_dataset_statistics, statistics),
         "\n".join(notes),
         "\n".join(errors) or "No problems.",
     )
     print("\n\n".join(filter(None, sections)))
+    if args.out:
+        write_label_page(args.out, statistics)
     if errors:
         raise InputError(f"{args.data} did not pass the check")
 
@@ -103,6 +110,7 @@ def run_learn_command(args: Namespace) -> None:
     """Add the classes of labelled images to a model, or train a base model on them."""
     from adapt.data.labels.source import AnnotationSource
     from adapt.report.console_tables import format_learn_result
+    from adapt.report.label_page import write_label_page
     from adapt.workflows.learn import learn_classes
 
     # Overrides are KEY VALUE pairs, so an odd count means that the first is the checkpoint path.
@@ -112,10 +120,17 @@ def run_learn_command(args: Namespace) -> None:
     if args.val:
         val_source = AnnotationSource(args.val, args.val_images or args.images, args.stuff)
     result = learn_classes(
-        checkpoint_path, train_source, val_source, args.out, args.overrides, args.update, args.tile
+        checkpoint_path,
+        train_source,
+        val_source,
+        args.out,
+        args.overrides,
+        args.update,
+        args.tile,
+        write_label_page,
     )
     table = format_learn_result(
-        result.initial_results, result.final_results, result.new_class_names
+        result.initial_results, result.final_results, result.trained_class_names
     )
     print("", table, "", *result.notes, f"Model: {result.checkpoint_path}", sep="\n")
 
@@ -135,6 +150,33 @@ def run_evaluate_command(args: Namespace) -> None:
         print(json.dumps(result.scores))
     else:
         print(f"\n{format_evaluation(result.scores)}\n\nReport: {report_path}")
+
+
+def run_merge_command(args: Namespace) -> None:
+    """Join models that were trained apart on one frozen trunk."""
+    from adapt.report.console_tables import format_classes
+    from adapt.workflows.edit_model import describe_classes, merge_models
+
+    if len(args.checkpoints) < 2:
+        raise InputError("merge needs at least two checkpoints")
+    cfg = merge_models(args.checkpoints, args.out)
+    print(f"{format_classes(describe_classes(cfg))}\n\nModel: {args.out}")
+
+
+def run_classes_command(args: Namespace) -> None:
+    """List a model's classes, or write a copy with classes renamed or removed."""
+    from adapt.checkpoint.serialization import load_checkpoint
+    from adapt.report.console_tables import format_classes
+    from adapt.workflows.edit_model import describe_classes, edit_classes
+
+    if bool(args.remove or args.rename) != bool(args.out):
+        raise InputError("--remove and --rename need --out, and --out needs one of them")
+    if args.out:
+        cfg = edit_classes(args.checkpoint, args.remove, args.rename, args.out)
+    else:
+        cfg = load_checkpoint(args.checkpoint).cfg
+    rows, footer = describe_classes(cfg), f"\n\nModel: {args.out}" if args.out else ""
+    print(json.dumps(rows) if args.json else format_classes(rows) + footer)
 
 
 def run_convert_command(args: Namespace) -> None:

@@ -73,6 +73,9 @@ def build_parser() -> ArgumentParser:
     check_parser = add_command("check", commands.run_check_command)
     check_parser.add_argument("data", help="a protocol, a config, a data set's name, or labels")
     check_parser.add_argument("--images", default="", metavar="DIR", help=IMAGES_HELP)
+    check_parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="write labels.html, which shows what was read"
+    )
     _add_stuff_argument(check_parser)
     _add_config_arguments(check_parser)
 
@@ -117,6 +120,21 @@ def build_parser() -> ArgumentParser:
     )
     _add_tile_argument(evaluate_parser)
     _add_set_argument(evaluate_parser)
+
+    merge_parser = add_command("merge", commands.run_merge_command)
+    merge_parser.add_argument(
+        "checkpoints", type=Path, nargs="+", metavar="CHECKPOINT", help=CHECKPOINT_HELP
+    )
+    merge_parser.add_argument("--out", type=Path, required=True, metavar="OUT.pth")
+
+    classes_parser = add_command("classes", commands.run_classes_command)
+    classes_parser.add_argument("checkpoint", type=Path, help=CHECKPOINT_HELP)
+    classes_parser.add_argument("--json", action="store_true", help="print the classes as JSON")
+    classes_parser.add_argument("--remove", action="append", default=[], metavar="NAME")
+    classes_parser.add_argument(
+        "--rename", nargs=2, action="append", default=[], metavar=("OLD", "NEW")
+    )
+    classes_parser.add_argument("--out", type=Path, metavar="OUT.pth", help="for the edited model")
 
     convert_parser = add_command("convert", commands.run_convert_command)
     convert_parser.add_argument(

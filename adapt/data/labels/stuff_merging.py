@@ -8,7 +8,7 @@ import numpy as np
 from adapt.data.dataset import PanopticDataset
 from adapt.data.formats.coco_schema import ImageEntry
 from adapt.data.segments import UNLABELED_ID
-from adapt.utils.image_io import IdMap, read_image
+from adapt.utils.image_io import IdMap, find_indices, read_image, run_length_encode
 
 
 class StuffMerger:
@@ -43,6 +43,7 @@ class StuffMerger:
         ids, categories, crowd_flags, _ = (
             column.tolist() for column in self.dataset.get_segments(index)
         )
+        merged_ids = []
         for segment_id, category_id, iscrowd in zip(ids, categories, crowd_flags, strict=True):
             is_thing = category_id not in self.stuff_ids
             segment = {
@@ -50,7 +51,10 @@ class StuffMerger:
                 "category_id": category_id,
                 "iscrowd": int(iscrowd and is_thing),
             }
-            merged_id = segments.setdefault((category_id, segment_id * is_thing), segment)["id"]
-            if merged_id != segment_id:
-                id_map[id_map == segment_id] = merged_id
-        return id_map, [*segments.values()]
+            key = category_id, segment_id * is_thing
+            merged_ids.append(segments.setdefault(key, segment)["id"])
+        run_starts, run_lengths = run_length_encode(id_map)
+        run_ids = id_map.ravel()[run_starts]
+        rows = find_indices(run_ids, np.array(ids, np.int64))
+        run_ids = np.where(rows < len(ids), np.array([*merged_ids, 0], np.int32)[rows], run_ids)
+        return np.repeat(run_ids, run_lengths).reshape(id_map.shape), [*segments.values()]
