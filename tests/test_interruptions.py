@@ -17,12 +17,12 @@ from adapt.run_directory import RunDirectory
 from adapt.workflows.protocol_runner import run_protocol
 
 # Imports the package once, then forks a process group for each JSON argument list on stdin.
-# It patches `os.cpu_count`, so that the data loader starts its workers on any machine.
+# It patches `os.process_cpu_count`, so that the data loader starts its workers on any machine.
 FORK_SERVER_SCRIPT = """
 import json, os, sys
 import adapt.workflows.protocol_runner, torch.utils.tensorboard, torch._dynamo
 from adapt.cli import main
-os.cpu_count = lambda: 1024
+os.process_cpu_count = lambda: 1024
 for line in sys.stdin:
     if not (child_pid := os.fork()):
         os.setsid()
