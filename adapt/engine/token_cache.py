@@ -51,8 +51,7 @@ class TokenCache:
         return tokens.to(images.device).float()
 
     def _get_tokens(self, image: Tensor) -> Tensor:
-        precision = get_compute_dtype(image), torch.backends.cuda.matmul.fp32_precision == "tf32"
-        key = *self.model_key, image.device.type, precision, image.shape
+        key = *self.model_key, image.device.type, get_compute_dtype(image), image.shape
         digest = hashlib.sha256(repr(key).encode())
         digest.update(image.permute(1, 2, 0).contiguous().cpu().numpy().data)
         path = self.directory / f"{digest.hexdigest()}.npy"
