@@ -65,6 +65,7 @@ _RULES: dict[str, Rule] = {  # by key suffix regex; other numbers must be non-ne
     "HIDDEN_DIM": (lambda value: value > 0 and value % 32 == 0, "a multiple of 32"),
     "OVERSAMPLE_RATIO": (lambda value: value >= 1, "at least 1"),
     "THRESHOLD|SAMPLE_RATIO|PATH_RATE|DROPOUT": _FRACTION,
+    "TILE_SIZE": _NON_NEGATIVE,
     r"_SIZE|_SIZE_T\w+|_SCALE|_DIM|FEEDFORWARD": _POSITIVE,
     "NHEADS|QUERIES|DEC_LAYERS|POINTS|CHANNELS|PROMPTS|ACCUMULATE|LR_FACTOR": _POSITIVE,
     "PER_BATCH|BASE_LR|BASE_ITERS|PER_CLASS|CLIP_VALUE|CHECKPOINT_PERIOD": _POSITIVE,

@@ -86,6 +86,7 @@ INPUT:
   KEEP_EMPTY_TARGETS: false
   MIN_SIZE_TEST: 640
   MAX_SIZE_TEST: 2560
+  TILE_SIZE: 0 # `Predictor` segments overlapping tiles of this size at full resolution; 0 is off
 
 MODEL:
   META_ARCHITECTURE: ContinualMask2Former
@@ -142,6 +143,7 @@ MODEL:
       OBJECT_MASK_THRESHOLD: 0.8
       OVERLAP_THRESHOLD: 0.8
       SEMANTIC_ON: false # also return a class for every pixel, and score mIoU
+      SEMANTIC_VOID: false # `Predictor` gives no class to a pixel that is in no panoptic segment
       INSTANCE_ON: false # also return overlapping instance masks, and score mask AP
 
 SOLVER: # AdamW, with the learning rate scaled by (1 - iteration / iterations) ^ POLY_LR_POWER

@@ -210,13 +210,19 @@ def get_size_limits(cfg: CfgNode) -> SizeLimits:
     return cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
 
 
-def list_size_limits(steps: Sequence[StepRecord]) -> list[SizeLimits]:
-    """Return the distinct test sizes of the heads that predict a class."""
+def list_head_configs(steps: Sequence[StepRecord]) -> list[CfgNode]:
+    """Return the last step's config of each head that predicts a class."""
     heads = group_heads(steps)
-    return sorted(
-        {
-            get_size_limits(head[-1].cfg)
-            for head, ids in zip(heads, list_predicted_ids(heads), strict=True)
-            if any(category_id is not None for category_id in ids)
-        }
-    )
+    pairs = zip(heads, list_predicted_ids(heads), strict=True)
+    return [head[-1].cfg for head, ids in pairs if {*ids} - {None}]
+
+
+def list_size_limits(steps: Sequence[StepRecord]) -> list[SizeLimits]:
+    """Return the distinct test sizes of the heads."""
+    return sorted(set(map(get_size_limits, list_head_configs(steps))))
+
+
+def list_tile_sizes(steps: Sequence[StepRecord]) -> list[int]:
+    """Return the heads' distinct tile sizes from coarse to fine. 0, the whole image, is first."""
+    sizes = {cfg.INPUT.TILE_SIZE for cfg in list_head_configs(steps)}
+    return sorted(sizes, key=lambda size: (size > 0, -size))

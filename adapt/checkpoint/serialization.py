@@ -1,6 +1,7 @@
 """The checkpoint format: the weights, config and classes of a model."""
 
 import io
+import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
+from detectron2.utils.file_io import PathHandler, PathManager
 from torch import Tensor
 
 from adapt.checkpoint.integrity import validate_contents, verify_archive
@@ -20,6 +22,8 @@ from adapt.errors import InputError
 from adapt.steps import read_steps
 from adapt.utils.file_io import open_atomic
 from adapt.utils.output_files import check_replaceable
+
+STARTER_URI_PREFIX = "adapt://"
 
 
 @dataclass(frozen=True)
@@ -92,3 +96,28 @@ def check_output_path(path: Path, command: str, sources: Mapping[str, str]) -> N
     check_replaceable([path], command, [path] if is_own_output else [])
     if path.suffix in (".pkl", ".safetensors"):
         raise InputError(f"{path} would be a PyTorch file; use the suffix .pth, not {path.suffix}")
+
+
+def get_weights_uri(checkpoint: Checkpoint) -> str:
+    """Return the MODEL.WEIGHTS from which Detectron2's checkpointer loads all of `checkpoint`."""
+    is_starter = checkpoint.path.resolve().parent == STARTER_DIRECTORY
+    return STARTER_URI_PREFIX + checkpoint.path.stem if is_starter else str(checkpoint.path)
+
+
+class _StarterHandler(PathHandler):
+    """Resolves a starter model's URI to a temporary checkpoint that includes the backbone."""
+
+    def _get_supported_prefixes(self) -> list[str]:
+        return [STARTER_URI_PREFIX]
+
+    def _get_local_path(self, path: str, **kwargs: Any) -> str:
+        name = path.removeprefix(STARTER_URI_PREFIX)
+        checkpoint = load_checkpoint(STARTER_DIRECTORY / f"{name}.pth")
+        self.directory = tempfile.TemporaryDirectory()  # deleted on exit, or by the next call
+        local_path = Path(self.directory.name, checkpoint.path.name)
+        save_checkpoint(local_path, checkpoint.cfg, checkpoint.weights, checkpoint.sources)
+        return str(local_path)
+
+
+PathManager.set_logging(False)  # iopath's telemetry logger prints a traceback
+PathManager.register_handler(_StarterHandler())

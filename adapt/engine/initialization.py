@@ -8,7 +8,7 @@ from detectron2.config import CfgNode
 
 from adapt.checkpoint.heads import StoredHead, join_heads, split_heads, transfer_head
 from adapt.checkpoint.integrity import limit_parameters
-from adapt.checkpoint.pretrained import load_backbone_weights
+from adapt.checkpoint.pretrained import check_normalization, load_backbone_weights
 from adapt.checkpoint.serialization import Checkpoint
 from adapt.data.step_dataset import StepDataset
 from adapt.engine.build import Model, build_model
@@ -40,10 +40,11 @@ def initialize_model(
         model = build_model(cfg)
     if checkpoint is None:
         if cfg.MODEL.BACKBONE.WEIGHTS:
+            check_normalization(cfg)
             load_backbone_weights(model.backbone, cfg.MODEL.BACKBONE.WEIGHTS)
     elif resume_checkpoint:
         model.load_weights(checkpoint.weights, checkpoint.path)
-    elif inputs.source_head or isinstance(model, MultiHeadMask2Former):
+    elif isinstance(model, MultiHeadMask2Former) or inputs.source_head:
         _load_new_head(cfg, model, checkpoint, inputs.source_head)
     elif cfg.CONT.TASK:
         model.load_previous_step(checkpoint.weights, checkpoint.path)

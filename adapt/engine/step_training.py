@@ -10,7 +10,6 @@ from detectron2.engine import HookBase
 from detectron2.engine.hooks import PeriodicWriter
 from detectron2.utils import comm
 from detectron2.utils.events import CommonMetricPrinter, JSONWriter, TensorboardXWriter
-from detectron2.utils.file_io import PathManager
 
 from adapt.checkpoint.compatibility import check_resumable
 from adapt.checkpoint.serialization import Checkpoint, load_checkpoint, save_checkpoint
@@ -35,7 +34,6 @@ from adapt.utils.env import describe_device
 
 logger = logging.getLogger(__name__)
 INITIAL_WEIGHTS_KEY = "starting weights"  # stored in checkpoints and results
-PathManager.set_logging(False)  # iopath's telemetry logger prints a traceback
 
 
 def train_continual_step(

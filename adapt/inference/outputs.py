@@ -11,6 +11,8 @@ from pycocotools import mask as rle
 from adapt.utils.image_io import IdMap, RGBImage
 from adapt.utils.visualizer import SegmentStyle, draw_overlay
 
+VOID_CATEGORY_ID = -1  # in `Segmentation.semantic`; a PNG stores it as white
+
 
 @dataclass(frozen=True)
 class Segment:

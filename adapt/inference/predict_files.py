@@ -111,7 +111,7 @@ def predict_files(
 
 def get_num_io_threads(predictor: Predictor) -> int:
     """Return the thread count for decoding. Tiled images are too large to hold several at once."""
-    return 0 if predictor.tile_size else get_num_workers(predictor.cfg)
+    return 0 if predictor.uses_tiles else get_num_workers(predictor.cfg)
 
 
 def _assign_output_ids(classes: Sequence[Category], has_semantic: bool) -> dict[int, int]:
@@ -119,7 +119,7 @@ def _assign_output_ids(classes: Sequence[Category], has_semantic: bool) -> dict[
     output_ids = {category["id"]: category["id"] for category in classes}
     unused_ids = (candidate for candidate in count(1) if candidate not in output_ids)
     for category in classes:
-        if has_semantic and not 0 <= category["id"] <= MAX_ID:
+        if has_semantic and not 0 <= category["id"] < MAX_ID:  # MAX_ID is void
             output_ids[category["id"]] = unused_id = next(unused_ids)
             logger.info(
                 "%s: id %d does not fit in a semantic PNG, so all output files use id %d",

@@ -1,7 +1,8 @@
 """The Python interface for inference from a checkpoint."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
 from itertools import batched, groupby
 from pathlib import Path
 from typing import Any, overload
@@ -12,7 +13,7 @@ from PIL import Image
 
 from adapt.categories import Category
 from adapt.checkpoint.compatibility import get_default_device_config
-from adapt.checkpoint.serialization import load_checkpoint
+from adapt.checkpoint.serialization import get_weights_uri, load_checkpoint
 from adapt.config import parse_config_values
 from adapt.config_keys import Scope, get_scope
 from adapt.data.build import get_test_batch_size
@@ -21,13 +22,13 @@ from adapt.data.formats.panoptic_writer import compute_areas_and_boxes
 from adapt.data.labels.tiling import check_tile_size, iter_tiles
 from adapt.engine.build import load_model
 from adapt.errors import InputError
-from adapt.inference.outputs import Instance, Segment, Segmentation
-from adapt.inference.stitching import stitch_tiles
+from adapt.inference.outputs import VOID_CATEGORY_ID, Instance, Segment, Segmentation
+from adapt.inference.stitching import overlay_results, stitch_tiles
 from adapt.steps import (
-    SizeLimits,
     get_size_limits,
     list_categories,
     list_size_limits,
+    list_tile_sizes,
     override_config,
     read_steps,
 )
@@ -43,10 +44,12 @@ class Predictor:
         checkpoint: The path of an ADAPT checkpoint.
         settings: Values of inference and device keys, such as `{"MODEL.DEVICE": "cpu"}`.
         tile_size: If set, images are not resized, but segmented in overlapping tiles of this size.
+            By default, only the heads that were trained on tiles segment them.
 
     Attributes:
         classes: The model's categories, in the order of its outputs.
         cfg: The model's config, which Detectron2's `DefaultPredictor` accepts.
+        uses_tiles: Whether any head segments tiles.
     """
 
     def __init__(
@@ -62,19 +65,25 @@ class Predictor:
         for key in overrides:
             if get_scope(key) not in Scope.PREDICTION:
                 raise InputError(f"{key} cannot be changed at inference")
-        overrides["MODEL.WEIGHTS"] = str(loaded_checkpoint.path)
-        self.cfg = override_config(loaded_checkpoint.cfg, overrides, "the settings")
-        self.cfg.defrost()  # it is the caller's, and the model does not read it again
-        self.tile_size, self.max_pixels = tile_size, MAX_TILED_PIXELS if tile_size else MAX_PIXELS
         if tile_size is not None:
             check_tile_size(tile_size)
+            overrides["INPUT.TILE_SIZE"] = tile_size
+        overrides["MODEL.WEIGHTS"] = get_weights_uri(loaded_checkpoint)
+        self.cfg = override_config(loaded_checkpoint.cfg, overrides, "the settings")
+        self.cfg.defrost()  # it is the caller's, and the model does not read it again
+        steps = read_steps(self.cfg)
+        self._head_limits, self._tile_sizes = list_size_limits(steps), list_tile_sizes(steps)
+        self.uses_tiles = any(self._tile_sizes)
+        self.max_pixels = MAX_TILED_PIXELS if self.uses_tiles else MAX_PIXELS
+        for size in filter(None, self._tile_sizes):
+            check_tile_size(size)
             if self.cfg.MODEL.MASK_FORMER.TEST.INSTANCE_ON:
-                raise InputError("with tiles, MODEL.MASK_FORMER.TEST.INSTANCE_ON must be False")
-            # With one size for all heads, the model resizes no tile.
-            overrides |= {"INPUT.MIN_SIZE_TEST": 1, "INPUT.MAX_SIZE_TEST": 1}
+                raise InputError(
+                    "with tiles, MODEL.MASK_FORMER.TEST.INSTANCE_ON must be False; "
+                    "INPUT.TILE_SIZE 0 turns a model's own tiles off"
+                )
         self.model = load_model(loaded_checkpoint, overrides)
         self.classes: list[Category] = list_categories(self.cfg)
-        self._head_limits = list_size_limits(read_steps(self.cfg))
 
     @overload
     def __call__(self, images: ImageLike) -> Segmentation: ...  # type: ignore[overload-overlap]
@@ -90,27 +99,28 @@ class Predictor:
     def stream(self, images: Iterable[ImageLike]) -> Iterator[Segmentation]:
         """Yield each image's result, with at most one batch of images in memory."""
         arrays = (_load_image(image, self.max_pixels) for image in images)
-        if self.tile_size is None:
-            yield from self._segment_images(arrays, *get_size_limits(self.cfg), self._head_limits)
+        if not self.uses_tiles:
+            yield from self._segment_images(arrays, 0)
             return
         for image in arrays:
-            tiles = list(iter_tiles((image.shape[0], image.shape[1]), self.tile_size))
-            height, width, _ = image[tiles[0].window].shape
-            crops = (image[tile.window] for tile in tiles)
-            results = self._segment_images(crops, min(height, width), max(height, width))
-            yield stitch_tiles(image, zip(tiles, results, strict=True))
+            yield reduce(overlay_results, (self._segment_tiles(image, s) for s in self._tile_sizes))
 
-    def _segment_images(
-        self,
-        images: Iterable[RGBImage],
-        min_size: int,
-        max_size: int,
-        head_limits: Sequence[SizeLimits] = (),
-    ) -> Iterator[Segmentation]:
+    def _segment_tiles(self, image: RGBImage, tile_size: int) -> Segmentation:
+        """Return the result of the heads that have `tile_size`, which is 0 for the whole image."""
+        if not tile_size:
+            return next(self._segment_images([image], 0))
+        tiles = list(iter_tiles((image.shape[0], image.shape[1]), tile_size))
+        results = self._segment_images((image[tile.window] for tile in tiles), tile_size)
+        return stitch_tiles(image, zip(tiles, results, strict=True))
+
+    def _segment_images(self, images: Iterable[RGBImage], tile_size: int) -> Iterator[Segmentation]:
         for size, group in groupby(images, key=lambda image: image.shape[:2]):
-            for batch in batched(group, get_test_batch_size(size, min_size, max_size)):
+            limits = (min(size), max(size)) if tile_size else get_size_limits(self.cfg)
+            head_limits = () if tile_size else self._head_limits
+            for batch in batched(group, get_test_batch_size(size, *limits)):
                 inputs = [
-                    build_inference_input(image, min_size, max_size, head_limits) for image in batch
+                    build_inference_input(image, *limits, head_limits) | {"tile_size": tile_size}
+                    for image in batch
                 ]
                 outputs = self.model.inference(inputs, compact=True)
                 yield from map(self._build_segmentation, batch, outputs)
@@ -131,6 +141,8 @@ class Predictor:
             if np.abs(category_ids).max() < 2**31:
                 category_ids = category_ids.astype(np.int32)
             semantic = category_ids[output["class_map"].cpu().numpy()]
+            if self.cfg.MODEL.MASK_FORMER.TEST.SEMANTIC_VOID:
+                semantic[id_map == 0] = VOID_CATEGORY_ID
         if "detections" in output:
             pairs = ((self.classes[d["category_id"]], d) for d in output["detections"])
             instances = [

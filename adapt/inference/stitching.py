@@ -1,5 +1,6 @@
 """The merge of the segmentations of overlapping tiles into one for the whole image."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -38,22 +39,37 @@ def stitch_tiles(image: RGBImage, results: Iterable[tuple[Tile, Segmentation]]) 
         neighbors = [pair for pair in neighbors if pair[0].window[0].stop > tile.window[0].start]
         for neighbor, neighbor_ids in neighbors:
             overlaps = (
-                _crop(tile_ids, tile, neighbor.window),
-                _crop(neighbor_ids, neighbor, tile.window),
+                _crop_to_region(tile_ids, tile, neighbor.window),
+                _crop_to_region(neighbor_ids, neighbor, tile.window),
             )
             for segment_id, neighbor_id in _match_segments(*overlaps):
                 if segments[segment_id].category_id == segments[neighbor_id].category_id:
                     groups.merge(segment_id, neighbor_id)
         neighbors.append((tile, tile_ids))
-        id_map[tile.core] = _crop(tile_ids, tile, tile.core)
+        id_map[tile.core] = _crop_to_region(tile_ids, tile, tile.core)
         if result.semantic is not None:
             if semantic is None:
                 semantic = np.empty(id_map.shape, result.semantic.dtype)
-            semantic[tile.core] = _crop(result.semantic, tile, tile.core)
+            semantic[tile.core] = _crop_to_region(result.semantic, tile, tile.core)
     return Segmentation(image, id_map, _merge_groups(id_map, segments, groups.subsets()), semantic)
 
 
-def _crop(values: IdMap, tile: Tile, region: tuple[slice, slice]) -> IdMap:
+def overlay_results(below: Segmentation, above: Segmentation) -> Segmentation:
+    """Return the segments of two results of one image, in which those of `above` hide others."""
+    offset, is_covered = max((s.id for s in below.segments), default=0), above.ids > 0
+    id_map = np.where(is_covered, above.ids + offset, below.ids)
+    segments = {s.id: s for s in below.segments} | {offset + s.id: s for s in above.segments}
+    groups: dict[object, set[int]] = defaultdict(set)
+    for segment_id, segment in segments.items():
+        groups[segment_id if segment.is_thing else ("stuff", segment.category_id)].add(segment_id)
+    semantic = below.semantic
+    if semantic is not None and above.semantic is not None:
+        semantic = np.where(is_covered, above.semantic, semantic)
+    merged_segments = _merge_groups(id_map, segments, list(groups.values()))
+    return Segmentation(below.image, id_map, merged_segments, semantic)
+
+
+def _crop_to_region(values: IdMap, tile: Tile, region: tuple[slice, slice]) -> IdMap:
     """Return the part of a tile's `values` [h, w] that lies in `region` of the image."""
     rows, columns = (
         slice(max(0, part.start - window.start), max(0, part.stop - window.start))
@@ -83,7 +99,7 @@ def _merge_groups(
     id_map: IdMap, segments: dict[int, Segment], groups: Iterable[set[int]]
 ) -> list[Segment]:
     """Give each group one id in `id_map`, in place, and return the groups that have pixels."""
-    new_ids, merged = np.zeros(len(segments) + 1, np.int32), []
+    new_ids, merged = np.zeros(max(segments, default=0) + 1, np.int32), []
     for new_id, group in enumerate(groups, 1):
         new_ids[list(group)] = new_id
         merged.append(replace(max((segments[i] for i in group), key=lambda s: s.score), id=new_id))

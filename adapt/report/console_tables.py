@@ -75,7 +75,8 @@ def format_classes(rows: Sequence[dict[str, Any]]) -> str:
     cells = [
         [
             *(row["name"], row["id"], "thing" if row["isthing"] else "stuff"),
-            *(row[key] for key in ("step", "heads", "images", "size")),
+            *(row[key] for key in ("step", "heads", "images")),
+            f"{row['tile_size']} (tiles)" if row["tile_size"] else row["size"],
             f"{row['threshold']:.2f}",
         ]
         for row in rows

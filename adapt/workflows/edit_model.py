@@ -52,6 +52,7 @@ def describe_classes(cfg: CfgNode) -> list[dict[str, Any]]:
                 row["heads"] += 1
                 row["images"] = None if None in counts else sum(counts)
                 row["size"], row["max_size"] = get_size_limits(head_cfg)
+                row["tile_size"] = head_cfg.INPUT.TILE_SIZE or None
                 row["threshold"] = head_cfg.MODEL.MASK_FORMER.TEST.OBJECT_MASK_THRESHOLD
     return list(rows.values())
 

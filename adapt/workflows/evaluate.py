@@ -46,9 +46,10 @@ def evaluate_checkpoint(
     tile_size: int | None = None,
 ) -> EvaluationResult:
     """Score the results of `Predictor` on the classes that both it and `source` have, by name."""
+    predictor = Predictor(checkpoint_path, settings, tile_size)
     # Instances cannot be joined across tiles.
-    default_settings = {"MODEL.MASK_FORMER.TEST.INSTANCE_ON": tile_size is None}
-    predictor = Predictor(checkpoint_path, default_settings | dict(settings), tile_size)
+    if not predictor.uses_tiles and "MODEL.MASK_FORMER.TEST.INSTANCE_ON" not in settings:
+        predictor.model.instance_on = True
     classes = predictor.classes
     with tempfile.TemporaryDirectory() as directory:
         logger.info("Classes in %s:", source.path)
@@ -80,7 +81,7 @@ def _score_predictions(
         SemanticEvaluator(dataset, classes_by_step),
         ErrorEvaluator(dataset, classes_by_step),
     ]
-    if predictor.cfg.MODEL.MASK_FORMER.TEST.INSTANCE_ON:
+    if predictor.model.instance_on:
         evaluators.append(InstanceEvaluator(dataset, classes_by_step))
     evaluator = DatasetEvaluators(evaluators)
     evaluator.reset()

@@ -33,7 +33,7 @@ from adapt.workflows.learn_config import (
     build_head_config,
     check_overrides,
     get_schedule,
-    get_tile_config,
+    get_size_config,
     load_first_model_config,
     load_starter_model,
     resolve_updated_classes,
@@ -88,7 +88,7 @@ def learn_classes(
         "DATASETS.TEST": [str((val_source or train_source).path)],
         "OUTPUT_DIR": str(output_directory),
     }
-    cfg = replace_config_values(cfg, get_tile_config(tile_size) | values | run_values)
+    cfg = replace_config_values(cfg, get_size_config(tile_size, values) | values | run_values)
     if previous:
         check_previous_checkpoint(previous, cfg, classes_by_step)
     _check_previous_result(run, step, previous)

@@ -10,10 +10,12 @@ from detectron2.config import CfgNode
 from adapt.categories import Category, find_classes
 from adapt.checkpoint.compatibility import get_default_device_config
 from adapt.checkpoint.heads import StoredHead, split_heads
+from adapt.checkpoint.pretrained import get_timm_config
 from adapt.checkpoint.serialization import Checkpoint, load_checkpoint
 from adapt.checkpoint.starter import STARTER_PATH, has_starter_backbone
 from adapt.config import (
     BUILTIN_CONFIG_DIRECTORY,
+    get_config,
     load_config,
     replace_config_values,
     select_config_values,
@@ -24,6 +26,7 @@ from adapt.continual.method import get_method_class
 from adapt.data.labels.tiling import check_tile_size
 from adapt.data.step_dataset import StepDataset
 from adapt.errors import InputError
+from adapt.modeling.backbone.vit import has_plain_vit
 from adapt.steps import list_predicted_ids, read_steps
 from adapt.utils.env import resolve_device
 
@@ -31,6 +34,7 @@ NUM_INCREMENTAL_EPOCHS, NUM_BASE_EPOCHS = 80, 100  # capped by the config's iter
 MIN_ITERATIONS = 200
 EPOCHS_PER_VIEW, MIN_VIEWS = 20, 4  # a view is one cached augmentation of an image
 MAX_CPU_BATCH_SIZE = 4
+QUERIES_PER_SEGMENT, MAX_QUERIES = 1.25, 300  # for the most crowded training image
 MAX_LEARNING_RATE = 0.004
 DEFAULT_METHOD = "adapt_plus"  # the only one that retains classes absent from a step's images
 # A head that starts from another keeps these keys too, since they suit its trunk.
@@ -45,6 +49,7 @@ _INHERITED_KEYS = (
 _DERIVED_KEYS = {  # key prefixes that `adapt learn` sets, with the hint for an override
     ("MODEL.WEIGHTS", "CONT.WEIGHTS", "CONT.TASK"): "pass the checkpoint as the first argument",
     ("DATASETS.",): "use --data, --images, --val and --val-images",
+    ("INPUT.TILE_SIZE",): "use --tile",
     ("OUTPUT_DIR",): "use --out",
     (
         "CONT.BASE_CLS",
@@ -101,9 +106,16 @@ def select_source_head(
 
 
 def load_first_model_config(has_starter: bool, overrides: Mapping[str, Any]) -> CfgNode:
+    """Return the config of a first model. MODEL.TIMM.NAME selects that backbone and its weights."""
+    timm_values = {}
+    if "MODEL.TIMM.NAME" in overrides and overrides.get("MODEL.BACKBONE.NAME", "Timm") == "Timm":
+        timm_values = get_timm_config(overrides["MODEL.TIMM.NAME"])
+    is_vit = has_starter or has_plain_vit(get_config(timm_values))
     device_type = resolve_device(overrides.get("MODEL.DEVICE", "auto")).type
-    name = "starter_" * has_starter + device_type
-    return load_config(BUILTIN_CONFIG_DIRECTORY / "learn" / f"{name}.yaml")
+    cfg = load_config(
+        BUILTIN_CONFIG_DIRECTORY / "learn" / f"{'starter_' * is_vit}{device_type}.yaml"
+    )
+    return replace_config_values(cfg, timm_values)
 
 
 def build_head_config(
@@ -134,18 +146,27 @@ def build_continued_config(checkpoint: Checkpoint) -> CfgNode:
     return replace_config_values(read_steps(checkpoint.cfg)[-1].cfg, reset_values)
 
 
-def get_tile_config(tile_size: int | None) -> dict[str, Any]:
-    if tile_size is None:
-        return {}
-    check_tile_size(tile_size)
-    size_keys = "IMAGE_SIZE", "MAX_SIZE_TRAIN", "MIN_SIZE_TEST", "MAX_SIZE_TEST"
-    return {f"INPUT.{key}": tile_size for key in size_keys} | {"INPUT.MIN_SIZE_TRAIN": [tile_size]}
+def get_size_config(tile_size: int | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the input sizes that follow from `tile_size`, or from INPUT.IMAGE_SIZE alone."""
+    if tile_size is not None:
+        check_tile_size(tile_size)
+    size_keys = [f"INPUT.{end}_SIZE_{mode}" for end in ("MIN", "MAX") for mode in ("TRAIN", "TEST")]
+    size = tile_size or (
+        overrides.keys().isdisjoint(size_keys) and overrides.get("INPUT.IMAGE_SIZE")
+    )
+    values = dict.fromkeys([*size_keys, "INPUT.IMAGE_SIZE"], size) | {
+        "INPUT.MIN_SIZE_TRAIN": [size]
+    }
+    return (values if size else {}) | {"INPUT.TILE_SIZE": tile_size or 0}
 
 
 def get_schedule(
     cfg: CfgNode, step_dataset: StepDataset, overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Return the batch size, iteration count and cached view count. `overrides` take precedence."""
+    """Return the batch size, and the counts of iterations, cached views and a new head's queries.
+
+    `overrides` take precedence.
+    """
     image_count, batch_size = len(step_dataset.image_indices), cfg.SOLVER.IMS_PER_BATCH
     if resolve_device(cfg.MODEL.DEVICE).type == "cpu":
         batch_size = min(batch_size, MAX_CPU_BATCH_SIZE)
@@ -163,6 +184,10 @@ def get_schedule(
         "SOLVER.ACCUMULATE": math.gcd(cfg.SOLVER.ACCUMULATE, batch_size),
         "CONT.CACHE.VIEWS": max(MIN_VIEWS, num_views),
     }
+    if not continues_head:  # a query finds at most one segment
+        needed_count = math.ceil(QUERIES_PER_SEGMENT * step_dataset.segment_counts.max())
+        query_count = max(cfg.MODEL.MASK_FORMER.NUM_OBJECT_QUERIES, min(needed_count, MAX_QUERIES))
+        schedule["MODEL.MASK_FORMER.NUM_OBJECT_QUERIES"] = query_count
     return {key: value for key, value in schedule.items() if key not in overrides}
 
 

@@ -3,4 +3,5 @@ _BASE_: ../presets/dinov2_cpu.yaml
 CONT: {ITERS_PER_CLASS: 600}
 MODEL:
   MASK_FORMER:
-    TEST: {OBJECT_MASK_THRESHOLD: 0.5, OVERLAP_THRESHOLD: 0.5} # short schedules give low scores
+    # Short schedules give low scores, and a user's classes rarely cover the image.
+    TEST: {OBJECT_MASK_THRESHOLD: 0.5, OVERLAP_THRESHOLD: 0.5, SEMANTIC_VOID: true}
