@@ -1,16 +1,20 @@
 # Each target first builds the environment in .conda/, which needs only python3.
 BIN := .conda/bin
 READY := .conda/.ready
+# The test models are too small to gain from threads, so each core runs its own test files.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: env demo test lint bench gpu-check
+.PHONY: env demo test test-quick lint bench gpu-check
 env: $(READY)
 
 demo: $(READY)
 	$(BIN)/adapt demo --out output/demo
 
-# The test models are too small to gain from threads, so each core runs its own test files.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) --durations 25
+
+test-quick: $(READY)
+	$(PYTEST) -m "not integration"
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -6,14 +6,16 @@ from pathlib import Path
 import huggingface_hub.constants
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
-from playwright.sync_api import sync_playwright
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
+from adapt.checkpoint.serialization import load_checkpoint
 from adapt.cli import main
 from adapt.data.synthetic import write_synthetic_dataset
+from adapt.errors import InputError
 from adapt.workflows.protocol_runner import run_protocol
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -21,6 +23,19 @@ settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
 HUB_TIMEOUT_SECONDS = 300
+INTEGRATION_FIXTURES = {
+    "make_overrides",
+    "run_cli",
+    "open_page",
+    "browser_path",
+    "starter_checkpoint",
+}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if INTEGRATION_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.integration)
 
 
 def pytest_runtest_setup(item):
@@ -64,13 +79,21 @@ def set_seed():
 
 
 @pytest.fixture(scope="session")
-def synthetic_dataset(tmp_path_factory):
+def shared_directory(tmp_path_factory):
+    """A directory that all workers of this test run share."""
+    directory = tmp_path_factory.getbasetemp()
+    return directory.parent if "PYTEST_XDIST_WORKER" in os.environ else directory
+
+
+@pytest.fixture(scope="session")
+def synthetic_dataset(shared_directory):
     """The training and validation JSON paths of a small synthetic data set."""
-    root = tmp_path_factory.mktemp("scenes")
-    return (
-        write_synthetic_dataset(root, "train", 24, 64, seed=0),
-        write_synthetic_dataset(root, "val", 7, 64, seed=1),
-    )
+    root = shared_directory / "scenes"
+    with FileLock(shared_directory / "scenes.lock"):
+        if not root.exists():
+            write_synthetic_dataset(root, "train", 24, 64, seed=0)
+            write_synthetic_dataset(root, "val", 7, 64, seed=1)
+    return tuple(root / "annotations" / f"panoptic_{split}.json" for split in ("train", "val"))
 
 
 @pytest.fixture(scope="session")
@@ -96,18 +119,28 @@ def make_overrides(synthetic_dataset):
 
 
 @pytest.fixture(scope="session")
-def trained_run(make_overrides, tmp_path_factory):
+def trained_run(make_overrides, shared_directory):
     """A finished ADAPT run whose model detects some segments. Tests must not modify it."""
     schedule = "SOLVER.MAX_ITER", 0, "CONT.BASE_ITERS", 120, "CONT.ITERS_PER_CLASS", 20
-    return run_protocol("demo", make_overrides(tmp_path_factory.mktemp("trained"), *schedule))
+    with FileLock(shared_directory / "trained.lock"):  # a second worker finds it finished
+        return run_protocol("demo", make_overrides(shared_directory / "trained", *schedule))
+
+
+@pytest.fixture(scope="session")
+def starter_checkpoint():
+    try:
+        return load_checkpoint("voc")
+    except InputError as error:
+        if "Hugging Face hub" not in str(error) or os.environ.get("CI") == "true":
+            raise
+        pytest.skip(f"the backbone is unavailable: {error}")
 
 
 @pytest.fixture
-def open_page():
+def open_page(browser_path):
     """A function that opens an HTML file in Chromium, and returns Playwright's page."""
-    if not (browser_path := shutil.which("chromium") or shutil.which("google-chrome")):
-        fail_or_skip = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        fail_or_skip("Chromium is not installed")
+    from playwright.sync_api import sync_playwright  # `make gpu-check` does not need it
+
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=browser_path).new_page()
 

@@ -91,7 +91,7 @@ def test_replay_reads_learning_rate_and_skips_non_finite_update(trainer_factory,
     with monkeypatch.context() as patch:
         patch.setattr(scheduler, "lr_lambdas", [lambda _: 0.0] * len(scheduler.lr_lambdas))
         scheduler.step()
-    trainer.runner.run(next(trainer.data_loader)[1], seed=(0,))
+    trainer.runner.run_iteration(next(trainer.data_loader)[1], seed=(0,))
     assert torch.equal(copy_parameters(trainer), previous_parameters)
     scheduler.step()
     run_iterations(trainer, 1)

@@ -12,7 +12,7 @@ from adapt.data.dataset_mapper import SampleKey, TrainMapper
 from adapt.data.step_dataset import StepDataset
 from adapt.engine.build import build_model
 from adapt.engine.feature_cache import FeatureCache
-from adapt.workflows.protocol_runner import run_protocol
+from adapt.workflows.protocol_runner import run_protocol_step
 
 
 @pytest.fixture
@@ -60,12 +60,17 @@ def test_size_limits_affect_recomputation_but_not_values(
 
 @pytest.mark.parametrize(("method", "uses_cache"), [("adapt", True), ("finetune", False)])
 def test_training_uses_cache_only_with_frozen_trunk(
-    trained_run, make_overrides, tmp_path, method, uses_cache
+    trained_run, make_overrides, tmp_path, monkeypatch, method, uses_cache
 ):
-    def compute_final_digest(num_views):
-        args = "CONT.METHOD", method, "CONT.CACHE.VIEWS", num_views, "SOLVER.MAX_ITER", 8
-        overrides = make_overrides(tmp_path / str(num_views), *args)
-        run = run_protocol("demo", overrides, trained_run.get_final_checkpoint_path(0))
-        return load_checkpoint(run.get_final_checkpoint_path(2)).digest
-
-    assert (compute_final_digest(1) != compute_final_digest(0)) == uses_cache
+    loaded_keys, load_example = [], TrainMapper.__getitem__
+    monkeypatch.setattr(
+        TrainMapper,
+        "__getitem__",
+        lambda self, key: loaded_keys.append(key) or load_example(self, key),
+    )
+    args = "CONT.METHOD", method, "CONT.CACHE.VIEWS", 1, "SOLVER.MAX_ITER", 8
+    args += "CONT.WEIGHTS", trained_run.get_final_checkpoint_path(0)
+    run_protocol_step("demo/step1.yaml", make_overrides(tmp_path, *args))
+    num_images = len({key.image_index for key in loaded_keys})
+    assert num_images < 8 * 4
+    assert len(loaded_keys) == (num_images if uses_cache else 8 * 4)

@@ -12,7 +12,7 @@ from adapt.data.synthetic import STUFF_COLORS
 from adapt.engine.build import load_model
 from adapt.engine.step_evaluation import StepEvaluator
 from adapt.run_directory import RunDirectory
-from adapt.workflows.protocol_runner import run_step
+from adapt.workflows.protocol_runner import run_protocol_step
 
 BASE_THING_NAMES = ["house", "tree", "ball"]
 IMAGE_SIZE = 64
@@ -39,7 +39,7 @@ def base_checkpoint_path(annotation_paths, make_overrides, tmp_path_factory):
         *("MODEL.MASK_FORMER.TEST.OBJECT_MASK_THRESHOLD", 0.5),
         *("MODEL.MASK_FORMER.TEST.OVERLAP_THRESHOLD", 0.5),
     )
-    return run_step("demo/step0.yaml", overrides).get_final_checkpoint_path(0)
+    return run_protocol_step("demo/step0.yaml", overrides).get_final_checkpoint_path(0)
 
 
 def run_learn_command(run_cli, checkpoint_path, annotation_path, output_directory, *overrides):
@@ -84,8 +84,7 @@ def test_learn_retains_classes_absent_from_new_images(
     base_scores, step1_scores, step2_scores = (
         compute_scores(path, annotation_paths["val"], tmp_path / "scores") for path in paths
     )
-    # Without class statistics in the fusion, the PQ of the base things drops by 12 to 16 and that of star is 0. The
-    # tolerances cover floating-point differences between CPUs, which change the trained weights.
+    # The tolerances cover rounding differences between CPUs, which change the trained weights.
     assert base_scores["base_things"] > 30
     tolerance = 3 if has_statistics else 8
     for metric in ("base_things", "miou", "ap"):
@@ -113,7 +112,7 @@ def test_learn_keeps_the_queries_of_a_model_without_statistics(
     overrides = "CONT.METHOD", method, "MODEL.MASK_FORMER.RECIPE", recipe, "SOLVER.MAX_ITER", 1
     overrides += "CONT.FUSION", "plf"  # which the added steps must not change
     for step in range(2):
-        run = run_step(
+        run = run_protocol_step(
             f"demo/step{step}.yaml",
             make_overrides(tmp_path / "initial", *overrides, "CONT.BASE_CLS", 5),
         )

@@ -11,7 +11,7 @@ from adapt.data.builtin import load_dataset
 from adapt.evaluation.semantic_instance import SemanticEvaluator
 from adapt.report.console_tables import format_step_results
 from adapt.report.writer import write_report
-from adapt.workflows.protocol_runner import run_protocol, run_step
+from adapt.workflows.protocol_runner import run_protocol, run_protocol_step
 
 
 def generate_maps(values, seed):
@@ -52,7 +52,7 @@ def semantic_runs(make_overrides, tmp_path_factory):
     overrides += ["MODEL.MASK_FORMER.TEST.SEMANTIC_ON", True, "CONT.BASE_CLS"]
     return (
         run_protocol("demo", make_overrides(root / "runs/steps", *overrides, 2)),
-        run_step("demo/step0.yaml", make_overrides(root / "runs/joint", *overrides, 0)),
+        run_protocol_step("demo/step0.yaml", make_overrides(root / "runs/joint", *overrides, 0)),
     )
 
 
@@ -81,7 +81,7 @@ def test_report_shows_miou(semantic_runs, tmp_path):
 
 
 def test_report_separates_pq_and_miou(semantic_runs, make_overrides, tmp_path):
-    panoptic_run = run_step(
+    panoptic_run = run_protocol_step(
         "demo/step0.yaml", make_overrides(tmp_path / "run", "SOLVER.MAX_ITER", 1)
     )
     text = write_report([panoptic_run.root, semantic_runs[0].root], tmp_path / "report")

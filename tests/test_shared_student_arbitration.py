@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from adapt.continual.statistics import ClassStatistics
-from adapt.methods.shared_student.arbitration import arbitrate_queries
+from adapt.methods.shared_student.arbitration import rescore_queries
 from adapt.structures import PixelDecoderOutput, QueryPredictions
 
 CLASS_NAMES = "ground", "bus", "train"  # ground is stuff, and train is the student's class
@@ -26,7 +26,7 @@ def run_arbitration(cell_classes, base_queries, student_mask, classes_with_stati
     queries = [*base_queries, (student_mask, "train")]
     embeddings = [[4.0 if cell == "#" else -4.0 for cell in mask] for mask, _ in queries]
     scores = [[*(0.99 * (name == label) for name in CLASS_NAMES), 0.01] for _, label in queries]
-    probabilities, logits = arbitrate_queries(
+    probabilities, logits = rescore_queries(
         QueryPredictions(torch.tensor([scores]), torch.tensor([embeddings])),
         PixelDecoderOutput((), row_features.expand(1, CELL_SIZE, -1, -1), backbone_maps),
         statistics,

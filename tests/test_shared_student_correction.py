@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from adapt.continual.statistics import ClassStatistics
-from adapt.methods.shared_student.arbitration import arbitrate_queries
+from adapt.methods.shared_student.arbitration import rescore_queries
 from adapt.structures import PixelDecoderOutput, QueryPredictions
 
 BASE, STUDENT = range(2)  # the index of each decoder's query, and of its class
@@ -29,7 +29,7 @@ def run_arbitration(
     )
     token_map = torch.eye(2)[[0, 0, 1, 1, 1]].T[None, :, None]
     mask_features = torch.eye(5).repeat_interleave(4, 0).expand(1, 4, -1, -1)
-    probabilities, logits = arbitrate_queries(
+    probabilities, logits = rescore_queries(
         QueryPredictions(
             torch.tensor([[[1.0, 0, 0], [0, objectness, 1 - objectness]]]),
             torch.tensor([[base_logits, student_logits]]).float(),

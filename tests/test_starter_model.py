@@ -1,7 +1,6 @@
 """The starter model: its size, its backbone's digest, and `adapt learn` from its weights."""
 
 import json
-import os
 
 import pytest
 import torch
@@ -18,16 +17,6 @@ from adapt.data.builtin import load_dataset
 from adapt.errors import InputError
 
 STARTER_PATH = starter.STARTER_DIRECTORY / "voc.pth"
-
-
-@pytest.fixture(scope="module")
-def starter_checkpoint():
-    try:
-        return load_checkpoint("voc")
-    except InputError as error:
-        if "Hugging Face hub" not in str(error) or os.environ.get("CI") == "true":
-            raise
-        pytest.skip(f"the backbone is unavailable: {error}")
 
 
 @pytest.mark.parametrize("device_type", ["cpu", "cuda"])

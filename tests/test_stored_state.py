@@ -56,10 +56,10 @@ def test_edit_with_same_file_size_changes_fingerprint(tmp_path, monkeypatch, max
     digests = fingerprints.Fingerprint(dataset, np.arange(1)).compute_digests()
     write_random_image(labels.image_directory / "a.TIF", seed=1)
     edited_fingerprint = fingerprints.Fingerprint(dataset, np.arange(1))
-    assert not edited_fingerprint.matches(digests, tmp_path / "record.json")
+    assert not edited_fingerprint.matches_digests(digests, tmp_path / "record.json")
     # A checkpoint without a digest of the contents is compared by labels and file sizes.
     del digests[fingerprints.CONTENTS_KEY]
-    assert edited_fingerprint.matches(digests, tmp_path / "record.json")
+    assert edited_fingerprint.matches_digests(digests, tmp_path / "record.json")
 
 
 def test_run_resumes_after_file_repair_but_not_after_other_edits(tmp_path, run_cli, make_overrides):

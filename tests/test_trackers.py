@@ -12,7 +12,7 @@ from adapt.config import get_config
 from adapt.engine.trackers import open_trackers
 from adapt.engine.trainer import Trainer
 from adapt.errors import InputError
-from adapt.workflows.protocol_runner import run_step
+from adapt.workflows.protocol_runner import run_protocol_step
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -32,7 +32,9 @@ def test_interrupted_step_is_one_run_with_its_outcome_and_scores(
 ):
     def train_step(*overrides):
         overrides = "TRACKERS", "[wandb, mlflow]", *overrides
-        return run_step("demo/step0.yaml", make_overrides(tmp_path, *overrides), resume=True)
+        return run_protocol_step(
+            "demo/step0.yaml", make_overrides(tmp_path, *overrides), resume=True
+        )
 
     def get_mlflow_run():
         name_filter = f"run_name = '{tmp_path / 'step0'}'"

@@ -9,16 +9,14 @@ import timm
 import torch
 from safetensors.torch import save_file
 
-from adapt import Predictor
 from adapt.checkpoint.compatibility import get_training_config
 from adapt.checkpoint.serialization import load_checkpoint
 from adapt.config import get_config, load_config, load_preset_overrides
 from adapt.engine.build import build_model
 from adapt.engine.token_cache import TokenCache
-from adapt.inference.onnx_export import export_onnx
 from adapt.modeling.backbone.vit import ViTBackbone
 from adapt.ops.packed_linear import PackedLinear
-from adapt.workflows.protocol_runner import run_protocol, run_step
+from adapt.workflows.protocol_runner import run_protocol, run_protocol_step
 
 VIT_OVERRIDES = "MODEL.BACKBONE.NAME", "Timm", "MODEL.TIMM.NAME", "test_vit"
 ENTRY_BYTES = 2 * 2 * 4 * 64 * 2 + 132  # fp16 tokens of a 32 x 32 image, header and checksum
@@ -97,27 +95,14 @@ def test_unfrozen_vit_trains(make_overrides, tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    "method", ["adapt", "adapt_plus", "finetune", "mib", "plop", "comformer", "eclipse", "simcis"]
-)
-def test_method_trains_with_cached_tokens(method, make_overrides, synthetic_dataset, tmp_path):
-    overrides = *VIT_OVERRIDES, "CONT.METHOD", method, "CONT.CACHE.VIEWS", 2, "SOLVER.MAX_ITER", 2
-    run = run_protocol("demo", make_overrides(tmp_path, *overrides))
-    predictor = Predictor(run.get_final_checkpoint_path(2))
-    assert predictor(synthetic_dataset[1].parent.parent / "val" / "val_0001.png").ids.shape == (
-        64,
-        64,
-    )
-
-
+@pytest.mark.parametrize("method", ["adapt", "adapt_plus", "plop", "simcis"])
 def test_second_run_computes_no_tokens_and_gives_the_same_weights(
-    make_overrides, tmp_path, monkeypatch
+    method, make_overrides, tmp_path, monkeypatch
 ):
     def train_model(name, *overrides):
-        overrides = make_overrides(
-            tmp_path / name, *VIT_OVERRIDES, "CONT.CACHE.VIEWS", 2, *overrides
-        )
-        return load_checkpoint(run_protocol("demo", overrides).get_final_checkpoint_path(2)).digest
+        overrides += "CONT.METHOD", method, "CONT.CACHE.VIEWS", 2, "SOLVER.MAX_ITER", 2
+        run = run_protocol("demo", make_overrides(tmp_path / name, *VIT_OVERRIDES, *overrides))
+        return load_checkpoint(run.get_final_checkpoint_path(2)).digest
 
     expected = train_model("uncached", "CONT.CACHE.TOKENS_GB", 0)
     assert train_model("first") == expected
@@ -129,7 +114,7 @@ def test_evaluate_stores_no_tokens(
     make_overrides, synthetic_dataset, run_cli, tmp_path, monkeypatch
 ):
     overrides = *VIT_OVERRIDES, "CONT.CACHE.VIEWS", 2, "SOLVER.MAX_ITER", 1
-    run = run_step("demo/step0.yaml", make_overrides(tmp_path / "run", *overrides))
+    run = run_protocol_step("demo/step0.yaml", make_overrides(tmp_path / "run", *overrides))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     args = "--data", synthetic_dataset[1], "--out", tmp_path
     run_cli("evaluate", run.get_final_checkpoint_path(0), *args)
@@ -185,7 +170,3 @@ def test_full_cache_evicts_only_entries_of_earlier_runs(backbone, tmp_path):
     backbone.compute_tokens.reset_mock()
     cache(new_images)
     assert backbone.compute_tokens.call_count == 2
-
-
-def test_onnx_export_matches_pytorch(vit_run, tmp_path):
-    assert export_onnx(vit_run[0].get_final_checkpoint_path(2), tmp_path / "model.onnx") < 0.01

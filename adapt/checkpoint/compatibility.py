@@ -63,7 +63,10 @@ def check_resumable(
     check_config_matches(checkpoint, get_training_config(read_steps(cfg)[-1].cfg), hint)
     for name, is_same in is_same_source.items():
         if not is_same:
-            raise InputError(f"{checkpoint.path} was trained from other {name}; {hint}")
+            raise InputError(
+                f"{checkpoint.path} was trained from other {name}: the digest {name!r} in its `sources` "
+                f"differs from this run's; {hint}"
+            )
 
 
 def check_previous_checkpoint(

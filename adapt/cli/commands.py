@@ -252,9 +252,11 @@ def _run_protocol_worker(args: Namespace) -> None:
 
 
 def _run_train_worker(args: Namespace) -> None:
-    from adapt.workflows.protocol_runner import run_step
+    from adapt.workflows.protocol_runner import run_protocol_step
 
-    _print_results(run_step(args.config_file, _get_overrides(args), args.resume, args.eval_only))
+    _print_results(
+        run_protocol_step(args.config_file, _get_overrides(args), args.resume, args.eval_only)
+    )
 
 
 def _run_study_worker(args: Namespace) -> None:

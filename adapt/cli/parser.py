@@ -7,6 +7,7 @@ from pathlib import Path
 from adapt import __version__
 from adapt.cli import commands
 
+PRESET_DIRECTORY = Path(__file__).parent.parent / "configs" / "presets"
 CHECKPOINT_HELP = "a file, or voc for the starter model"
 IMAGES_HELP = "the image directory, if the labels do not locate their images"
 
@@ -227,8 +228,13 @@ def _add_training_arguments(parser: ArgumentParser) -> None:
 
 
 def _add_config_arguments(parser: ArgumentParser) -> None:
+    preset_names = ", ".join(sorted(path.stem for path in PRESET_DIRECTORY.glob("*.yaml")))
     parser.add_argument(
-        "--preset", action="append", default=[], metavar="NAME", help="comformer, or a YAML file"
+        "--preset",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help=f"a YAML file, or {preset_names}",
     )
     _add_overrides_argument(parser)
 

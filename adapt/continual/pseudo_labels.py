@@ -64,14 +64,14 @@ def add_pseudo_labels(
         min_visible_ratio: The fraction of a query's mask that its segment must exceed.
     """
     segment_map, classes, num_targets = targets
-    is_unlabeled = segment_map == 0
-    teacher = assign_queries(probabilities, masks, threshold, is_unlabeled)
+    is_unlabelled = segment_map == 0
+    teacher = assign_queries(probabilities, masks, threshold, is_unlabelled)
     is_accepted = teacher.overlap_ratios > MIN_OVERLAP_RATIO
     is_accepted &= teacher.visible_ratios > min_visible_ratio
     ids = (num_targets[:, None] + is_accepted.cumsum(1)) * is_accepted
     # Rejected queries have id 0, so they write to a leading column that is then dropped.
     classes = F.pad(classes, (1, ids.shape[1])).scatter(1, ids, teacher.classes)[:, 1:]
-    segment_map = teacher.build_id_map(ids.to(segment_map.dtype)).where(is_unlabeled, segment_map)
+    segment_map = teacher.build_id_map(ids.to(segment_map.dtype)).where(is_unlabelled, segment_map)
     return TargetBatch(segment_map, classes, num_targets + is_accepted.sum(1))
 
 

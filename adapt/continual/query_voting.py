@@ -22,16 +22,25 @@ def merge_overlapping_queries(
     probabilities, embeddings = prediction
     with autocast_bf16(embeddings.device, False):  # bf16 cannot represent pixel counts exactly
         masks = (embeddings @ mask_features.float().flatten(1, 2).mT > 0).float()  # [B, Q, h w]
-        intersections, areas = masks @ masks.mT, masks.sum(-1, keepdim=True)
-        indices = torch.arange(embeddings.shape[1], device=embeddings.device)
-        is_overlapping = intersections > min_iou * (areas + areas.mT - intersections)
-        adjacency = (is_overlapping | (indices[:, None] == indices)).float()  # [B, Q, Q]
+        adjacency = find_overlaps(masks, min_iou)
+        probabilities, weights = compute_votes(probabilities[..., :-1], adjacency)
+        return QueryPredictions(probabilities, weights @ embeddings)
 
-        class_scores = probabilities[..., :-1]
-        weights = adjacency * class_scores.sum(-1).clamp(min=1e-9)[:, None]
-        is_representative = weights.argmax(-1) == indices
-        votes = (adjacency @ class_scores) * is_representative[..., None]
-        votes = votes / votes.amax(-1, keepdim=True).clamp(min=1)
-        no_object = (1 - votes.sum(-1, keepdim=True)).clamp(min=0)
-        mean_embeddings = weights / weights.sum(-1, keepdim=True) @ embeddings
-    return QueryPredictions(torch.cat([votes, no_object], dim=-1), mean_embeddings)
+
+def find_overlaps(masks: Tensor, min_iou: float) -> Tensor:
+    """Return [..., Q, Q]: 1 on the diagonal, and where `masks` [..., Q, S] exceed `min_iou`."""
+    intersections, areas = masks @ masks.mT, masks.sum(-1, keepdim=True)
+    indices = torch.arange(masks.shape[-2], device=masks.device)
+    is_overlapping = intersections > min_iou * (areas + areas.mT - intersections)
+    return (is_overlapping | (indices[:, None] == indices)).float()
+
+
+def compute_votes(class_scores: Tensor, adjacency: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the probabilities [..., Q, K + 1], and the weights [..., Q, Q] of each mean mask."""
+    weights = adjacency * class_scores.sum(-1).clamp(min=1e-9)[..., None, :]
+    indices = torch.arange(weights.shape[-1], device=weights.device)
+    is_representative = weights.argmax(-1) == indices
+    votes = (adjacency @ class_scores) * is_representative[..., None]
+    votes = votes / votes.amax(-1, keepdim=True).clamp(min=1)
+    no_object = (1 - votes.sum(-1, keepdim=True)).clamp(min=0)
+    return torch.cat([votes, no_object], dim=-1), weights / weights.sum(-1, keepdim=True)

@@ -61,7 +61,9 @@ class ClassStatistics(nn.Module):
     counts: Tensor  # [K] segments
     means: Tensor  # [K, D]
     scatter: Tensor  # [D, D] the sum of outer products of deviations from the class means
-    similarity_means: Tensor  # [K] of a class's segments to its mean; see `compute_typicality`
+    similarity_means: (
+        Tensor  # [K] of a class's segments to its mean; see `compute_similarity_z_scores`
+    )
     similarity_stds: Tensor  # [K]
     discriminant_weight: Tensor  # [K, D]
     discriminant_bias: Tensor  # [K]
@@ -95,7 +97,7 @@ class ClassStatistics(nn.Module):
             result.scatter.addmm_(deviations.T, deviations)
             # Leaving each segment out of the mean gives the similarity of an unseen segment.
             similarities = (
-                self._get_directions(rows) * self._get_directions(rows.sum(0) - rows)
+                self._normalize_last_map(rows) * self._normalize_last_map(rows.sum(0) - rows)
             ).sum(-1)
             result.similarity_means[label] = similarities.mean()
             result.similarity_stds[label] = similarities.std(correction=0)
@@ -107,16 +109,18 @@ class ClassStatistics(nn.Module):
         logits = F.linear(descriptors, self.discriminant_weight, self.discriminant_bias)
         return logits.masked_fill(self.counts == 0, MASKED_LOGIT)
 
-    def compute_typicality(self, descriptors: Tensor) -> Tensor:
+    def compute_similarity_z_scores(self, descriptors: Tensor) -> Tensor:
         """Return z-scores [..., K] of the cosine similarity to each class mean.
 
         A z-score compares with that class's own segments, so it needs no other class's statistics.
         """
-        similarities = self._get_directions(descriptors) @ self._get_directions(self.means).T
+        similarities = (
+            self._normalize_last_map(descriptors) @ self._normalize_last_map(self.means).T
+        )
         stds = self.similarity_stds.clamp(min=MIN_SIMILARITY_STD)
         return (similarities - self.similarity_means) / stds
 
-    def _get_directions(self, descriptors: Tensor) -> Tensor:
+    def _normalize_last_map(self, descriptors: Tensor) -> Tensor:
         """Return the last map's part, normalized. Earlier maps separate classes too little."""
         return F.normalize(descriptors[..., -self.map_channels[-1] :], dim=-1)
 

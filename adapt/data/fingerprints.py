@@ -61,7 +61,7 @@ class Fingerprint:
             CONTENTS_KEY: hashlib.sha256(checksums[self.has_checksum].tobytes()).hexdigest(),
         }
 
-    def matches(self, stored_digests: Mapping[str, str], record_path: Path) -> bool:
+    def matches_digests(self, stored_digests: Mapping[str, str], record_path: Path) -> bool:
         """Return whether only files listed in `record_path` differ from `stored_digests`."""
         return any(
             all(stored_digests.get(key, digest) == digest for key, digest in digests.items())

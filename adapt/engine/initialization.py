@@ -44,10 +44,12 @@ def initialize_model(
             load_backbone_weights(model.backbone, cfg.MODEL.BACKBONE.WEIGHTS)
     elif resume_checkpoint:
         model.load_weights(checkpoint.weights, checkpoint.path)
-    elif isinstance(model, MultiHeadMask2Former) or inputs.source_head:
+    elif isinstance(model, MultiHeadMask2Former):
         _load_new_head(cfg, model, checkpoint, inputs.source_head)
     elif cfg.CONT.TASK:
         model.load_previous_step(checkpoint.weights, checkpoint.path)
+    elif inputs.source_head:
+        _load_new_head(cfg, model, checkpoint, inputs.source_head)
     else:
         model.load_weights(checkpoint.weights, checkpoint.path)
         model.statistics = None  # training the backbone invalidates them

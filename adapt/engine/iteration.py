@@ -46,7 +46,7 @@ class IterationRunner:
             self.graphs = GraphCache(model.device, self.point_generator)
         set_capturable(optimizer, self.graphs is not None)
 
-    def run(self, batches: MicroBatches, seed: Sequence[int]) -> dict[str, float]:
+    def run_iteration(self, batches: MicroBatches, seed: Sequence[int]) -> dict[str, float]:
         """Update the weights, and return this process's losses.
 
         Raises:
@@ -81,21 +81,23 @@ class IterationRunner:
     def _accumulate_gradients(
         self, seed: Sequence[int] | None, outputs: StudentOutputs | None, batches: MicroBatches
     ) -> dict[str, Tensor]:
-        run_forward, num_steps = partial(self._run_forward, seed, batches), len(batches)
+        run_forward, num_micro_batches = partial(self._run_forward, seed, batches), len(batches)
         normalizers = None
-        if num_steps > 1:
+        if num_micro_batches > 1:
             # Loss normalizers depend on all micro-batches, so compute them in a first pass.
             with torch.no_grad():
-                normalizers = average_normalizers([run_forward(i)[1] for i in range(num_steps)])
+                normalizers = average_normalizers(
+                    [run_forward(i)[1] for i in range(num_micro_batches)]
+                )
         mean_losses: dict[str, Any] = defaultdict(float)
-        for index in range(num_steps):
-            model, is_last = self.model, index + 1 == num_steps
+        for index in range(num_micro_batches):
+            model, is_last = self.model, index + 1 == num_micro_batches
             defers_sync = isinstance(model, DistributedDataParallel) and not is_last
             with model.no_sync() if defers_sync else nullcontext():  # type: ignore[operator]
                 losses, _ = run_forward(index, normalizers, outputs)
-                (torch.stack([*losses.values()]).sum() / num_steps).backward()
+                (torch.stack([*losses.values()]).sum() / num_micro_batches).backward()
             for name, loss in losses.items():
-                mean_losses[name] += loss.detach() / num_steps
+                mean_losses[name] += loss.detach() / num_micro_batches
         return dict(mean_losses)
 
     def _run_forward(

@@ -64,17 +64,19 @@ class StepEvaluator:
         return load_model(replace(checkpoint, cfg=apply_run_configs(checkpoint.cfg, run_configs)))
 
     def evaluate_and_save(
-        self, checkpoint: Checkpoint, run: RunDirectory, reuse: bool
+        self, checkpoint: Checkpoint, run: RunDirectory, reuse_result: bool
     ) -> dict[str, Any]:
         """Save the checkpoint's scores in the run's results, and return that entry.
 
-        With `reuse`, an existing entry for the same weights, data and config is returned instead.
+        With `reuse_result`, an existing entry for the same weights, data and config is returned instead.
         """
         cfg, step = self.cfg, self.cfg.CONT.TASK
         config = _describe_config(checkpoint.cfg, cfg)
         sources = {WEIGHTS_KEY: checkpoint.digest, **self.fingerprint.compute_digests()}
-        reuse = reuse and (run.get_inference_directory(step) / "panoptic.json").is_file()
-        entry = run.load_step_result(step) if reuse else None
+        reuse_result = (
+            reuse_result and (run.get_inference_directory(step) / "panoptic.json").is_file()
+        )
+        entry = run.load_step_result(step) if reuse_result else None
         comm.synchronize()  # every process reads those files before the main process changes them
         if not entry or entry["sources"] != sources or entry["config"] != config:
             device = describe_device(resolve_device(cfg.MODEL.DEVICE))
@@ -124,7 +126,7 @@ class StepEvaluator:
         batches = create_progress_bar(loader, "evaluating", disable=not comm.is_main_process())
         self.evaluator.reset()
         with inference_context(model), enable_token_cache(cfg, model):
-            pairs = ((batch, model.inference(batch, compact=True)) for batch in batches)
+            pairs = ((batch, model.inference(batch, use_compact_outputs=True)) for batch in batches)
             num_threads = min(1, num_workers)  # the evaluators accumulate in order
             for _ in map_in_threads(lambda p: self.evaluator.process(*p), pairs, num_threads):
                 pass

@@ -67,7 +67,7 @@ def train_continual_step(
             )
         stored_sources = resume_checkpoint.sources
         is_same_source = {
-            LABELS_KEY: fingerprint.matches(stored_sources, run.invalid_files_path),
+            LABELS_KEY: fingerprint.matches_digests(stored_sources, run.invalid_files_path),
             INITIAL_WEIGHTS_KEY: stored_sources.get(INITIAL_WEIGHTS_KEY) == initial_digest,
         }
         check_resumable(resume_checkpoint, cfg, is_same_source)

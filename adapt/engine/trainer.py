@@ -85,7 +85,7 @@ class Trainer(SimpleTrainer):
             keys, batches = next(self.data_loader)  # the feature cache may run the trunk here
             data_time = time.perf_counter() - start_time
             try:
-                losses = self.runner.run(batches, (*self.seed, self.iter + 1))
+                losses = self.runner.run_iteration(batches, (*self.seed, self.iter + 1))
             except FloatingPointError as error:
                 names = ", ".join(self.step_dataset.get_image_name(k.image_index) for k in keys)
                 raise FloatingPointError(f"{error} at iteration {self.iter}, on {names}") from None
@@ -97,7 +97,7 @@ class Trainer(SimpleTrainer):
     ) -> Generator[tuple[list[SampleKey], MicroBatches]]:
         """Yield this process's sample keys and micro-batches for each iteration."""
         cfg, rank, world_size = self.cfg, comm.get_rank(), comm.get_world_size()
-        image_indices, num_steps = self.step_dataset.image_indices, self.accumulation_steps
+        image_indices, num_micro_batches = self.step_dataset.image_indices, self.accumulation_steps
         batch_size, cache_cfg = cfg.SOLVER.IMS_PER_BATCH, cfg.CONT.CACHE
         # Token cache entries serve every step and seed, so their views must not depend on either.
         has_fixed_views = uses_token_cache(cfg, model)
@@ -120,13 +120,13 @@ class Trainer(SimpleTrainer):
             for keys in sample_batches(
                 local_indices, batch_size=batch_size // world_size, num_views=cache_cfg.VIEWS
             ):
-                yield keys, [cache(keys[i::num_steps]) for i in range(num_steps)]
+                yield keys, [cache(keys[i::num_micro_batches]) for i in range(num_micro_batches)]
         else:
             num_views = cache_cfg.VIEWS if has_fixed_views else 0
             batches = sample_batches(image_indices, batch_size=batch_size, num_views=num_views)
             local_keys, loader_keys = tee(batch[rank::world_size] for batch in batches)
             collate = partial(
-                collate_examples, num_micro_batches=num_steps, min_targets=min_targets
+                collate_examples, num_micro_batches=num_micro_batches, min_targets=min_targets
             )
             loader = MappedDataLoader(mapper, loader_keys, get_num_workers(cfg), collate)
             yield from zip(local_keys, loader, strict=True)

@@ -25,6 +25,7 @@ from adapt.errors import InputError
 from adapt.inference.outputs import VOID_CATEGORY_ID, Instance, Segment, Segmentation
 from adapt.inference.stitching import overlay_results, stitch_tiles
 from adapt.steps import (
+    SizeLimits,
     get_size_limits,
     list_categories,
     list_size_limits,
@@ -115,14 +116,14 @@ class Predictor:
 
     def _segment_images(self, images: Iterable[RGBImage], tile_size: int) -> Iterator[Segmentation]:
         for size, group in groupby(images, key=lambda image: image.shape[:2]):
-            limits = (min(size), max(size)) if tile_size else get_size_limits(self.cfg)
+            limits: SizeLimits = (min(size), max(size)) if tile_size else get_size_limits(self.cfg)
             head_limits = () if tile_size else self._head_limits
             for batch in batched(group, get_test_batch_size(size, *limits)):
                 inputs = [
                     build_inference_input(image, *limits, head_limits) | {"tile_size": tile_size}
                     for image in batch
                 ]
-                outputs = self.model.inference(inputs, compact=True)
+                outputs = self.model.inference(inputs, use_compact_outputs=True)
                 yield from map(self._build_segmentation, batch, outputs)
 
     def _build_segmentation(self, image: RGBImage, output: dict[str, Any]) -> Segmentation:

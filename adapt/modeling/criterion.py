@@ -84,9 +84,15 @@ class Criterion:
             outputs = QueryOutputs(outputs.class_logits[-1:], outputs.mask_embeddings[-1:])
         mask_features, targets = mask_features.float(), _trim_padding(targets)
         points = self.sample_point_coords(len(mask_features), mask_features.device)
-        options = self.recipe, self.weights, self.use_triton
         match = match_queries(
-            outputs, mask_features, targets, points.matching, *options, extra_cost
+            outputs,
+            mask_features,
+            targets,
+            points.matching,
+            self.recipe,
+            self.weights,
+            self.use_triton,
+            extra_cost,
         )
 
         loss_points = torch.cat([points.candidates, points.uniform], dim=1)
@@ -131,8 +137,13 @@ class Criterion:
                 _gather_queries(embeddings, query_indices).flatten(1, 2), features
             )
         logits = logits.flatten(0, -2)  # [B L R, num_points]
-        options = self.point_counts[1], self.num_uncertain_points, self.use_triton
-        point_indices = select_points(logits.detach(), is_valid.flatten(), *options)
+        point_indices = select_points(
+            logits.detach(),
+            is_valid.flatten(),
+            self.point_counts[1],
+            self.num_uncertain_points,
+            self.use_triton,
+        )
         logits = logits.gather(1, point_indices).unflatten(0, query_indices.shape)
         batch_indices = torch.arange(len(target_indices), device=target_indices.device)[
             :, None, None, None

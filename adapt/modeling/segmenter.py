@@ -93,17 +93,21 @@ class Segmenter(nn.Module):
 
     @torch.no_grad()
     def inference(
-        self, batched_inputs: BatchedInputs, compact: bool = False
+        self, batched_inputs: BatchedInputs, use_compact_outputs: bool = False
     ) -> list[dict[str, Any]]:
         """Return a dict for each image, at its `height` and `width` if the input has them.
 
         `panoptic_seg` is an id map [H, W] and its segments. SEMANTIC_ON adds the scores `sem_seg`
-        [K, H, W], and INSTANCE_ON adds `instances`, as `Instances`. With `compact`, these two take
+        [K, H, W], and INSTANCE_ON adds `instances`, as `Instances`. With `use_compact_outputs`, these two take
         far less memory: `class_map` [H, W], and `detections`, a list of dicts with RLE masks.
         """
         with enable_tf32(self.use_tf32 and self.device.type == "cuda"):
             batches = self.predict_queries(batched_inputs)
-            return [result for batch in batches for result in self._postprocess(batch, compact)]
+            return [
+                result
+                for batch in batches
+                for result in self._postprocess(batch, use_compact_outputs)
+            ]
 
     def preprocess_image(self, batch: BatchedInputs | TrainBatch) -> Tensor:
         """Return the batch's images, normalized and padded, as [B, 3, H, W] on the device."""
@@ -114,19 +118,19 @@ class Segmenter(nn.Module):
         enabled = self.bf16_training if self.training else self.bf16_inference
         return autocast_bf16(self.device, enabled)
 
-    def _postprocess(self, queries: QueryBatch, compact: bool) -> list[dict[str, Any]]:
+    def _postprocess(self, queries: QueryBatch, use_compact_outputs: bool) -> list[dict[str, Any]]:
         probabilities, masks, score_threshold, overlap_threshold = queries
         assignment = assign_queries(probabilities, masks, score_threshold)
         panoptic = panoptic_inference(assignment, self.is_thing_table, overlap_threshold)
         results: list[dict[str, Any]] = [{"panoptic_seg": pair} for pair in panoptic.to_list()]
         for result, scores, image_masks in zip(results, probabilities, masks, strict=True):
-            if self.semantic_on and compact:
+            if self.semantic_on and use_compact_outputs:
                 result["class_map"] = compute_class_map(scores, image_masks)
             elif self.semantic_on:
                 result["sem_seg"] = semantic_inference(scores, image_masks)
             if self.instance_on:
                 detections = instance_inference(scores, image_masks, self.is_thing)
-                if compact:
+                if use_compact_outputs:
                     result["detections"] = detections
                 else:
                     result["instances"] = decode_instances(detections, masks.image_sizes.output)

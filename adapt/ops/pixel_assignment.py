@@ -37,7 +37,7 @@ def _assign_pixels(
     use_triton: bool,
 ) -> tuple[Tensor, Tensor]:
     codes, areas = _allocate_outputs(embeddings, features, scores, is_counted, flat_sizes)
-    image_sizes = ImageSizes._make(batched(flat_sizes, 2, strict=True))
+    image_sizes = ImageSizes._make(batched(flat_sizes, 2))
     masks = LazyMaskBatch(embeddings, features, image_sizes, softmax_group_size)
     if use_triton and can_use_triton(features.device):
         from adapt.ops.gpu import pixel_assignment_triton

@@ -129,7 +129,7 @@ def _build_score_tables(comparisons: Sequence[ProtocolComparison]) -> list[Summa
     """Return tables of up to `MAX_PROTOCOLS_PER_TABLE` protocols, with published rows last."""
     tables = []
     groups = _group_by_metric(comparisons).values()
-    for batch in chain(*(batched(g, MAX_PROTOCOLS_PER_TABLE, strict=False) for g in groups)):
+    for batch in chain(*(batched(g, MAX_PROTOCOLS_PER_TABLE) for g in groups)):
         columns = [_format_cells(comparison) for comparison in batch]
         names = dict.fromkeys(name for column in columns for name in column)
         empty_cells = [""] * len(CLASS_GROUPS)

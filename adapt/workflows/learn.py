@@ -132,7 +132,9 @@ def learn_classes(
         checkpoint = train_continual_step(cfg, run, inputs, evaluator, True, selector)
         final_results = []
         if evaluator:
-            final_results = evaluator.evaluate_and_save(checkpoint, run, reuse=True)["per_class"]
+            final_results = evaluator.evaluate_and_save(checkpoint, run, reuse_result=True)[
+                "per_class"
+            ]
 
     trained_classes = [*updated_classes, *new_classes]
     val_description = (

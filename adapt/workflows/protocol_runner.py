@@ -42,7 +42,7 @@ from adapt.workflows.run_context import lock_run_directory, log_to_step_file
 logger = logging.getLogger(__name__)
 
 
-def run_step(
+def run_protocol_step(
     config_path: str | Path,
     overrides: Sequence[str] = (),
     resume: bool = False,
@@ -165,7 +165,7 @@ def _train_step(
         _validate_step_labels(step_dataset, classes_by_step[-1])
         inputs = StepInputs(step_dataset, initial_checkpoint)
         checkpoint = train_continual_step(cfg, run, inputs, evaluator, resume)
-        evaluator.evaluate_and_save(checkpoint, run, reuse=True)
+        evaluator.evaluate_and_save(checkpoint, run, reuse_result=True)
 
 
 def _validate_step_labels(step_dataset: StepDataset, classes: Sequence[Category]) -> None:
@@ -187,7 +187,7 @@ def _evaluate_step(configs: Sequence[CfgNode], run: RunDirectory, config_path: P
     classes_by_step = select_step_classes(cfg, dataset.categories, dataset.path)
     check_classes_match(checkpoint, classes_by_step, f"it is not the model of step {step}")
     _check_same_checkpoint(run.get_final_checkpoint_path(step), checkpoint)
-    _score_checkpoint(configs, run, checkpoint, dataset, reuse=False)
+    _score_checkpoint(configs, run, checkpoint, dataset, reuse_result=False)
 
 
 def _import_checkpoint(
@@ -212,7 +212,7 @@ def _import_checkpoint(
                 stream.write(read_bytes(checkpoint.path))
     with log_to_step_file(run, step):
         logger.info("Step %d: imported %s", step, checkpoint.path)
-    _score_checkpoint(configs, run, checkpoint, load_val_dataset(cfg), reuse=True)
+    _score_checkpoint(configs, run, checkpoint, load_val_dataset(cfg), reuse_result=True)
 
 
 def _score_checkpoint(
@@ -220,7 +220,7 @@ def _score_checkpoint(
     run: RunDirectory,
     checkpoint: Checkpoint,
     dataset: PanopticDataset,
-    reuse: bool,
+    reuse_result: bool,
 ) -> None:
     """Evaluate a checkpoint that this run need not have trained."""
     step = len(configs) - 1
@@ -228,7 +228,7 @@ def _score_checkpoint(
     cfg = replace_config_values(apply_run_configs(checkpoint.cfg, configs), run_values)
     with log_to_step_file(run, step):
         evaluator = StepEvaluator(cfg, dataset, run.get_inference_directory(step))
-        evaluator.evaluate_and_save(checkpoint, run, reuse)
+        evaluator.evaluate_and_save(checkpoint, run, reuse_result)
 
 
 def _check_same_checkpoint(final_path: Path, checkpoint: Checkpoint) -> None:

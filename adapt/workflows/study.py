@@ -27,7 +27,7 @@ from adapt.config import (
 )
 from adapt.errors import InputError
 from adapt.run_directory import RunDirectory
-from adapt.workflows.protocol_runner import load_protocol, run_protocol, run_step
+from adapt.workflows.protocol_runner import load_protocol, run_protocol, run_protocol_step
 
 logger = logging.getLogger(__name__)
 Seeds = Annotated[list[int], msgspec.Meta(min_length=1)]
@@ -71,7 +71,7 @@ class Job:
 
     def run(self) -> None:
         if self.stage == BASE_STAGE:
-            run_step(self.config_path, self._all_overrides, resume=True)
+            run_protocol_step(self.config_path, self._all_overrides, resume=True)
         elif self.stage == TRAIN_STAGE:
             run_protocol(self.config_path, self._all_overrides, base_path=self.source_path)
         else:

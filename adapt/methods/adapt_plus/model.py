@@ -21,7 +21,13 @@ from adapt.continual.build import get_model_class
 from adapt.continual.method import has_custom_base_step
 from adapt.continual.statistics import compute_cell_descriptors, pool_descriptors
 from adapt.methods.adapt_plus.discriminant import PooledDiscriminant
-from adapt.methods.adapt_plus.head_fusion import HeadQueries, correct_masks, fuse_heads
+from adapt.methods.adapt_plus.head_fusion import (
+    HeadQueries,
+    concatenate_queries,
+    correct_masks,
+    fuse_heads,
+    scale_scores,
+)
 from adapt.methods.adapt_plus.method import AdaptPlus
 from adapt.methods.adapt_plus.resizing import resample_masks, resize_input
 from adapt.modeling.backbone.build import build_backbone
@@ -41,10 +47,14 @@ from adapt.steps import (
 )
 from adapt.structures import ImageSizes, PixelDecoderOutput
 
+# Of the z-score from `compute_similarity_z_scores`, in a model with classes that lack statistics.
+TYPICALITY_THRESHOLD, TYPICALITY_SLOPE = -1.0, 3.0
+
 
 class HeadSettings(NamedTuple):
     labels: Sequence[int | None]  # the model's class of each output; None if it is ignored
     size_limits: SizeLimits
+    tile_size: int
     corrects_masks: bool
 
 
@@ -53,8 +63,9 @@ class TrunkOutput(NamedTuple):
 
     maps: dict[str, Tensor]  # the backbone's, each [1, channels, h, w]
     features: PixelDecoderOutput | None  # of the shared pixel decoder
-    cell_posteriors: Tensor | None  # [h, w, K] at stride 16
+    cell_posteriors: Tensor  # [h, w, K] at stride 16
     image_sizes: ImageSizes
+    is_resized: bool  # whether those differ from the sizes of the model's input
 
 
 @META_ARCH_REGISTRY.register()
@@ -62,11 +73,14 @@ class MultiHeadMask2Former(Segmenter):
     """Each head is a complete model of its own classes. Only the last one can train.
 
     An input's `image` has the size of the config, which is the largest. A head with other
-    `size_limits` takes its image from the input's `resized_images`, or else resizes `image`.
+    `size_limits` takes its image from the input's `resized_images`, or else resizes `image`. If
+    the input has a `tile_size`, only the heads with that one run, and a tile is never resized.
     """
 
     output_matrices: Tensor  # [outputs of all heads, K] one-hot, or zero for an ignored output
     is_head_class: Tensor  # [heads, K]
+    is_shared_class: Tensor | None  # [K]; None if no two heads have one class
+    thresholds: Tensor  # [heads, 2] of the score and of the overlap
 
     @configurable
     def __init__(
@@ -84,6 +98,7 @@ class MultiHeadMask2Former(Segmenter):
         self.head_settings, self.size_limits = head_settings, size_limits
         self.routing_threshold = routing_threshold
         self.discriminant: PooledDiscriminant | None = None
+        self.has_statistics = [False] * len(heads)
         self.active_indices = [
             index for index, settings in enumerate(head_settings) if {*settings.labels} - {None}
         ]
@@ -91,8 +106,15 @@ class MultiHeadMask2Former(Segmenter):
         matrices = (torch.tensor(labels)[:, None] == torch.arange(len(self.is_thing))).float()
         self.output_counts = [len(settings.labels) for settings in head_settings]
         is_head_class = torch.stack([m.any(0) for m in matrices.split(self.output_counts)])
-        self.register_buffer("output_matrices", matrices, persistent=False)
-        self.register_buffer("is_head_class", is_head_class, persistent=False)
+        is_shared_class = is_head_class.sum(0) > 1
+        buffers = {
+            "output_matrices": matrices,
+            "is_head_class": is_head_class,
+            "is_shared_class": is_shared_class if is_shared_class.any() else None,
+            "thresholds": torch.tensor([[h.score_threshold, h.overlap_threshold] for h in heads]),
+        }
+        for name, tensor in buffers.items():
+            self.register_buffer(name, tensor, persistent=False)
         for name in ("backbone", "pixel_decoder"):
             if (module := getattr(self, name)) is not None:
                 module.requires_grad_(False)
@@ -121,7 +143,8 @@ class MultiHeadMask2Former(Segmenter):
                 head.vote_iou = head_cfg.CONT.VOTE_IOU or AdaptPlus.vote_iou
             corrects_masks = is_fused and is_vit and head_cfg.CONT.ADAPT_PLUS.MASK_CORRECTION
             heads.append(head)
-            head_settings.append(HeadSettings(labels, get_size_limits(head_cfg), corrects_masks))
+            sizes = get_size_limits(head_cfg), head_cfg.INPUT.TILE_SIZE
+            head_settings.append(HeadSettings(labels, *sizes, corrects_masks))
         return arguments | {
             "backbone": backbone,
             "pixel_decoder": pixel_decoder,
@@ -142,11 +165,12 @@ class MultiHeadMask2Former(Segmenter):
 
     def fit_discriminant(self) -> None:
         """Pool the heads' class statistics. Loading weights calls this."""
-        statistics = [
-            head.statistics.state_dict() if head.statistics else {} for head in self.heads
-        ]  # type: ignore[union-attr]
-        labels_by_head = [settings.labels for settings in self.head_settings]
-        discriminant = PooledDiscriminant.fit(statistics, labels_by_head)
+        modules = [self.get_head(index).statistics for index in range(len(self.heads))]
+        self.has_statistics = [m is not None and not m.is_missing.any() for m in modules]
+        discriminant = PooledDiscriminant.fit(
+            [module.state_dict() if module else {} for module in modules],
+            [settings.labels for settings in self.head_settings],
+        )
         self.discriminant = discriminant and discriminant.to(self.device)
 
     def train(self, mode: bool = True) -> Self:
@@ -160,17 +184,25 @@ class MultiHeadMask2Former(Segmenter):
 
     def predict_queries(self, batched_inputs: BatchedInputs) -> Iterator[QueryBatch]:
         """Yield each image's queries. Images differ in the heads that they need."""
-        all_limits = sorted({self.head_settings[i].size_limits for i in self.active_indices})
-        pairs = zip(batched_inputs, get_image_sizes(batched_inputs), strict=True)
+        keys = (item.get("tile_size") for item in batched_inputs)
+        rows = zip(batched_inputs, get_image_sizes(batched_inputs), keys, strict=True)
         # Padding changes the outputs, so only images of one size share a backbone pass.
-        for _, group in groupby(pairs, key=lambda pair: pair[1]):
-            items = [item for item, _ in group]
-            outputs_by_size = [self._run_trunk(items, limits) for limits in all_limits]
-            for image_sizes, *outputs in zip(get_image_sizes(items), *outputs_by_size, strict=True):
-                yield self._predict_image(dict(zip(all_limits, outputs, strict=True)), image_sizes)
+        for (_, tile_size), group in groupby(rows, key=lambda row: row[1:]):
+            items = [item for item, *_ in group]
+            limits_by_head = {
+                index: self.size_limits if tile_size else self.head_settings[index].size_limits
+                for index in self.active_indices
+                if tile_size in (None, self.head_settings[index].tile_size)
+            }
+            trunks = {limits: self._run_trunk(items, limits) for limits in limits_by_head.values()}
+            for image_sizes in get_image_sizes(items):
+                outputs = {limits: next(trunk) for limits, trunk in trunks.items()}
+                outputs_by_head = {i: outputs[limits] for i, limits in limits_by_head.items()}
+                yield self._predict_image(outputs_by_head, image_sizes)
 
     def _run_trunk(self, items: BatchedInputs, size_limits: SizeLimits) -> Iterator[TrunkOutput]:
-        if size_limits != self.size_limits:
+        is_resized = size_limits != self.size_limits
+        if is_resized:
             items = [resize_input(item, size_limits) for item in items]
         with self.autocast():
             batch_maps = self.backbone(self.preprocess_image(items))
@@ -179,52 +211,43 @@ class MultiHeadMask2Former(Segmenter):
             maps = {name: tensor[row : row + 1] for name, tensor in batch_maps.items()}
             with self.autocast():
                 features = self.pixel_decoder(maps) if self.pixel_decoder else None
-            cell_posteriors = None
-            if self.discriminant:
-                descriptor_maps = [maps[name] for name in head.descriptor_names]
-                descriptors = compute_cell_descriptors(descriptor_maps, head.pool_sizes)
-                cell_posteriors = self.discriminant(descriptors[0])
-            yield TrunkOutput(maps, features, cell_posteriors, image_sizes)
+            descriptor_maps = tuple(maps[name] for name in head.descriptor_names)
+            cell_descriptors = compute_cell_descriptors(descriptor_maps, head.pool_sizes)[0]
+            cell_posteriors = self._compute_posteriors(cell_descriptors)
+            yield TrunkOutput(maps, features, cell_posteriors, image_sizes, is_resized)
 
     def _predict_image(
-        self, trunk_outputs: Mapping[SizeLimits, TrunkOutput], image_sizes: ImageSizes
+        self, trunk_outputs: Mapping[int, TrunkOutput], image_sizes: ImageSizes
     ) -> QueryBatch:
+        """Return the fused queries of the heads that are the keys of `trunk_outputs`."""
         indices = self._select_heads(trunk_outputs)
-        queries = [
-            self._run_head(index, trunk_outputs[self.head_settings[index].size_limits], image_sizes)
-            for index in indices
-        ]
-        probabilities, mask_logits = fuse_heads(queries, self.is_thing_table)
-        thresholds = torch.cat(
-            [
-                probabilities.new_tensor([head.score_threshold, head.overlap_threshold]).expand(
-                    len(head_queries.probabilities), -1
-                )
-                for head, head_queries in zip(map(self.get_head, indices), queries, strict=True)
-            ]
-        )
+        heads = [self._run_head(index, trunk_outputs[index], image_sizes) for index in indices]
+        queries = concatenate_queries(heads)
+        if len(self.active_indices) > 1:
+            queries = fuse_heads(queries, self.is_thing_table, self.is_shared_class)
+        probabilities = torch.cat([queries.class_scores, queries.no_object], dim=-1)
         # The fused masks are not linear in any features, so their logits become the mask features,
         # with one-hot embeddings.
-        embeddings = torch.eye(len(mask_logits), device=self.device)
-        features = mask_logits.permute(1, 2, 0).contiguous()
+        embeddings = torch.eye(len(probabilities), device=self.device)
+        features = queries.mask_logits.permute(1, 2, 0).contiguous()
         masks = LazyMaskBatch(embeddings[None], features[None], image_sizes, 0, self.use_triton)
-        return QueryBatch(probabilities[None], masks, *thresholds.T)
+        return QueryBatch(probabilities[None], masks, *queries.thresholds.T)
 
-    def _select_heads(self, trunk_outputs: Mapping[SizeLimits, TrunkOutput]) -> list[int]:
-        """Return the heads of whose classes some cell of the image may be."""
-        if not (self.discriminant and self.routing_threshold):
-            return self.active_indices
-        peaks_by_size = {
-            limits: (output.cell_posteriors @ self.is_head_class.float().T).amax((0, 1)).tolist()
-            for limits, output in trunk_outputs.items()
-            if output.cell_posteriors is not None
-        }
-        peaks = {
-            i: peaks_by_size[self.head_settings[i].size_limits][i] for i in self.active_indices
-        }
-        threshold = min(self.routing_threshold, max(peaks.values()))
-        lacks_statistics = (self.is_head_class & ~self.discriminant.has_statistics).any(1).tolist()
-        return [i for i, peak in peaks.items() if not peak < threshold or lacks_statistics[i]]
+    def _select_heads(self, trunk_outputs: Mapping[int, TrunkOutput]) -> list[int]:
+        """Return the heads of whose classes some cell of the image may be, and at least one."""
+        if not self.routing_threshold:
+            return list(trunk_outputs)
+        peaks = torch.stack(
+            [
+                (output.cell_posteriors @ self.is_head_class[index].float()).amax()
+                for index, output in trunk_outputs.items()
+            ]
+        )
+        is_unlikely = (peaks < peaks.amax().clamp(max=self.routing_threshold)).tolist()
+        pairs = zip(trunk_outputs, is_unlikely, strict=True)
+        return [
+            index for index, is_skipped in pairs if not (is_skipped and self.has_statistics[index])
+        ]
 
     def _run_head(self, index: int, trunk: TrunkOutput, image_sizes: ImageSizes) -> HeadQueries:
         head, settings = self.get_head(index), self.head_settings[index]
@@ -236,23 +259,40 @@ class MultiHeadMask2Former(Segmenter):
         )
         (masks,) = head.build_masks(embeddings, mask_features, trunk.image_sizes)
         mask_logits = masks.compute_feature_logits()
-
-        own_scores, no_object = probabilities[:, :-1], probabilities[:, -1:]
-        output_matrix = self.output_matrices.split(self.output_counts)[index]
-        no_object = no_object + own_scores @ (1 - output_matrix.sum(1, keepdim=True))
-        probabilities = torch.cat([own_scores @ output_matrix, no_object], dim=-1)
         is_inside = (mask_logits > 0).float()
         (descriptors,) = pool_descriptors(is_inside[None], descriptor_maps, head.pool_sizes)
-        posteriors = self.discriminant(descriptors)
-        if settings.corrects_masks and trunk.cell_posteriors is not None:
-            mask_logits = correct_masks(
-                mask_logits, probabilities, trunk.cell_posteriors, self.is_thing_table
-            )
-        if settings.size_limits != self.size_limits:
-            mask_logits = resample_masks(mask_logits, trunk.image_sizes, image_sizes)
-        return HeadQueries(
-            probabilities, mask_logits, posteriors, self.is_head_class[index], head.score_threshold
+
+        own_scores, num_queries = probabilities[:, :-1], len(probabilities)
+        output_matrix = self.output_matrices.split(self.output_counts)[index]
+        ignored_scores = own_scores @ (1 - output_matrix.sum(1, keepdim=True))
+        queries = HeadQueries(
+            own_scores @ output_matrix,
+            probabilities[:, -1:] + ignored_scores,
+            mask_logits,
+            self._compute_posteriors(descriptors),
+            self.is_head_class[index].expand(num_queries, -1),
+            torch.full([num_queries], self.has_statistics[index], device=self.device),
+            self.thresholds[index].expand(num_queries, -1),
         )
+        if not all(self.has_statistics[i] for i in self.active_indices):
+            if head.statistics and self.has_statistics[index]:
+                # The discriminant cannot predict a class that has no statistics. A mask that is
+                # atypical of its predicted class is then likely to be of such a class.
+                z_scores = head.statistics.compute_similarity_z_scores(descriptors)
+                gates = (TYPICALITY_SLOPE * (z_scores - TYPICALITY_THRESHOLD)).sigmoid()
+                queries = scale_scores(queries, gates @ output_matrix)
+        elif settings.corrects_masks:
+            queries = correct_masks(queries, trunk.cell_posteriors, self.is_thing_table)
+        if trunk.is_resized:
+            mask_logits = resample_masks(queries.mask_logits, trunk.image_sizes, image_sizes)
+            queries = queries._replace(mask_logits=mask_logits)
+        return queries
+
+    def _compute_posteriors(self, descriptors: Tensor) -> Tensor:
+        """Return the probabilities [..., K] of `descriptors` [..., D]; zeros without statistics."""
+        if self.discriminant is None:
+            return descriptors.new_zeros(*descriptors.shape[:-1], len(self.is_thing))
+        return self.discriminant(descriptors)
 
 
 def _fit_after_loading(model: MultiHeadMask2Former, _: object) -> None:

@@ -16,14 +16,14 @@ from adapt.structures import PixelDecoderOutput, QueryPredictions
 
 PRIOR_WEIGHT = 0.25  # weight of the decoders' log-probabilities, added to the discriminant logits
 PRIOR_FLOOR = 0.005  # bounds the log-prior of an overconfident decoder
-GATE_THRESHOLD, GATE_SLOPE = -1.0, 3.0  # on the z-score from `compute_typicality`
+GATE_THRESHOLD, GATE_SLOPE = -1.0, 3.0  # on the z-score from `compute_similarity_z_scores`
 THING_MATCH_IOU = 0.5
 STUFF_MATCH_COVERAGE = 0.8  # fraction of the base mask; below it, the segments stay separate
 BASE_CORRECTION_WEIGHT = 0.5  # scales the base queries' corrections; their masks do not degrade
 BACKGROUND_LOGIT = -1e4  # a mask logit; unlike -inf, it can be interpolated
 
 
-def arbitrate_queries(
+def rescore_queries(
     fused: QueryPredictions,
     features: PixelDecoderOutput,
     statistics: ClassStatistics,
@@ -145,7 +145,7 @@ def _verify_proposals(
     prior = base_prior + class_scores / objectness.clamp(min=1e-6)
     # The discriminant cannot predict a class that has no statistics. A proposal that is atypical of
     # its predicted class is then likely to be an object of such a class.
-    typicality = statistics.compute_typicality(descriptors)[..., : class_scores.shape[-1]]
+    typicality = statistics.compute_similarity_z_scores(descriptors)[..., : class_scores.shape[-1]]
     gate = (GATE_SLOPE * (typicality - GATE_THRESHOLD)).sigmoid().where(~has_statistics.all(), 1)
     posterior = _compute_posterior(prior, descriptors, statistics)
     verified_scores = objectness.clamp(min=0) ** objectness_power * posterior * gate

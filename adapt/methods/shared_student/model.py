@@ -21,7 +21,7 @@ from adapt.continual.decoders import (
 from adapt.continual.distillation import pad_new_classes
 from adapt.continual.method import build_method
 from adapt.errors import InputError
-from adapt.methods.shared_student.arbitration import arbitrate_queries
+from adapt.methods.shared_student.arbitration import rescore_queries
 from adapt.methods.shared_student.token_adapter import TokenAdapterDecoder
 from adapt.modeling.backbone.vit import has_plain_vit
 from adapt.modeling.recipes import RECIPES
@@ -77,7 +77,7 @@ class SharedStudent(Method):
             return super().refine_prediction(model, prediction, features)
         num_queries = len(model.decoder.query_feat.weight)
         with autocast_bf16(model.device, False):
-            probabilities, mask_logits = arbitrate_queries(
+            probabilities, mask_logits = rescore_queries(
                 prediction,
                 features,
                 model.statistics,
