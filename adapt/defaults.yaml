@@ -34,7 +34,8 @@ CONT:
     PSEUDO_THRESHOLD: 0.0 # the score that they must exceed
   ADAPT_PLUS: # at inference, in a model with several heads
     MASK_CORRECTION: false # on a ViT, add the class statistics' log-odds at each token to the masks
-    # A head runs if the statistics give one of its classes this probability at some position.
+    SUBTRACT_FROM_STUFF: true # a head's accepted segments hide the stuff of other heads
+    # A head runs if some position has this probability for its classes, or is typical of one.
     ROUTING_THRESHOLD: 0.3 # 0 runs every head
   # Not set by users: these describe the ADAPT+ model in a checkpoint of format version 1 or 2.
   SHARED_STUDENT:

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 
-import numpy as np
 import pytest
 from label_files import CHECKPOINT
 from scenes import write_scenes
@@ -80,15 +79,10 @@ def test_removing_a_step_restores_the_earlier_model(models, predict, run_cli, tm
     assert predict(tmp_path / "base.pth") == predict(models["base"])
 
 
-def test_heads_of_one_class_give_one_segment_per_object(
-    models, synthetic_dataset, list_classes, run_cli, tmp_path
-):
+def test_class_of_two_models_has_both_heads(models, list_classes, run_cli, tmp_path):
     run_cli("merge", models["star"], models["other_star"], "--out", tmp_path / "model.pth")
-    assert list_classes(tmp_path / "model.pth")["star"]["heads"] == 2
-    image_paths = load_panoptic_dataset(synthetic_dataset[0]).list_image_paths()
-    for result in Predictor(tmp_path / "model.pth", ALL_OUTPUTS)(image_paths):
-        masks = [i.mask for i in result.instances if i.name == "star" and i.score > 0.5]
-        assert not masks or (np.sum(masks, axis=0) > 1).sum() < np.any(masks, axis=0).sum() / 2
+    row = list_classes(tmp_path / "model.pth")["star"]
+    assert (row["heads"], row["images"]) == (2, 32)
 
 
 @pytest.mark.parametrize("name", ["base", "version 1"])

@@ -17,7 +17,7 @@ GROUND, BUS, TRAIN = range(3)
 IS_THING = torch.tensor([False, True, True])
 
 
-def build_query(mask, label, score, posteriors, has_statistics=True):
+def build_query(mask, label, score, posteriors, similarity=1.0, has_statistics=True):
     """Return a head with one query and one class. `mask` has "#" for each foreground pixel."""
     one_hot = torch.eye(3)[None, label]
     return HeadQueries(
@@ -25,14 +25,18 @@ def build_query(mask, label, score, posteriors, has_statistics=True):
         torch.tensor([[1 - score]]),
         torch.tensor([[[4.0 if pixel == "#" else -4.0 for pixel in mask]]]),
         torch.tensor([posteriors]),
+        torch.full((1, 3), similarity),
+        torch.zeros(1),
         one_hot.bool(),
         torch.tensor([has_statistics]),
+        torch.tensor([True]),
         torch.tensor([[0.5, 0.5]]),
     )
 
 
 def fuse_queries(*heads, is_shared_class=None):
-    fused = fuse_heads(concatenate_queries(heads), IS_THING, is_shared_class)
+    queries = concatenate_queries(heads)._replace(head_indices=torch.arange(len(heads)))
+    fused = fuse_heads(queries, IS_THING, is_shared_class)
     masks = ["".join(".#"[x > 0] for x in row) for (row,) in fused.mask_logits.tolist()]
     assert (fused.class_scores.sum(-1) + fused.no_object[:, 0]).tolist() == pytest.approx(
         [1] * len(heads)
@@ -43,16 +47,17 @@ def fuse_queries(*heads, is_shared_class=None):
 def test_statistics_choose_between_two_confident_heads():
     posteriors = [0.0, 0.9, 0.1]
     scores, _ = fuse_queries(
-        build_query("##..", BUS, 0.8, posteriors), build_query("##..", TRAIN, 0.8, posteriors)
+        *(build_query("##..", label, 1.0, posteriors) for label in (BUS, TRAIN))
     )
-    assert scores == pytest.approx([0.72, 0.08])
+    assert scores == pytest.approx([0.9, 0.1])
 
 
-def test_class_whose_head_finds_nothing_does_not_suppress_a_segment():
-    scores, _ = fuse_queries(
-        build_query("##..", BUS, 0.9, [0.0, 0.4, 0.6]), build_query("...#", TRAIN, 0.1, [1.0, 0, 0])
-    )
-    assert scores[0] > 0.5 and scores[1] == 0
+@pytest.mark.parametrize(("similarity", "expected"), [(1.0, 0.9), (0.2, 0.0)])
+def test_unclaimed_mask_is_suppressed_only_if_it_is_unlike_its_class(similarity, expected):
+    posteriors = [0.0, 0.0, 1.0]
+    bus = build_query("##..", BUS, 0.9, posteriors, similarity)
+    scores, _ = fuse_queries(bus, build_query("...#", TRAIN, 0.9, posteriors))
+    assert scores == pytest.approx([expected, 0.9], abs=0.01)
 
 
 def test_heads_of_one_class_vote():
@@ -65,12 +70,13 @@ def test_heads_of_one_class_vote():
     assert scores == pytest.approx([0.7, 0, 0.2]) and masks[0] == "###."
 
 
-@pytest.mark.parametrize(("train_score", "expected"), [(0.9, "##.."), (0.3, "####")])
-def test_accepted_segment_is_subtracted_from_stuff_without_statistics(train_score, expected):
+@pytest.mark.parametrize(("train_score", "expected"), [(0.9, "###."), (0.3, "####")])
+@pytest.mark.parametrize("has_statistics", [True, False])
+def test_accepted_thing_is_subtracted_from_stuff(has_statistics, train_score, expected):
     posteriors = [0.0, 0.0, 1.0]
-    ground = build_query("####", GROUND, 0.99, posteriors, has_statistics=False)
-    scores, masks = fuse_queries(ground, build_query("..##", TRAIN, train_score, posteriors))
-    assert scores[0] == pytest.approx(0.99) and masks[0] == expected
+    ground = build_query("####", GROUND, 1.0, posteriors, has_statistics=has_statistics)
+    scores, masks = fuse_queries(ground, build_query("...#", TRAIN, train_score, posteriors))
+    assert scores[0] == pytest.approx(1 - has_statistics * train_score / 4) and masks[0] == expected
 
 
 @pytest.mark.parametrize(

@@ -157,7 +157,7 @@ def build_task_outputs(class_map, masks, compact):
     return {"sem_seg": F.one_hot(class_map, 3).permute(2, 0, 1).float(), "instances": instances}
 
 
-def run_evaluator(evaluator, use_compact_outputs=True):
+def run_evaluator(evaluator, compact=True):
     """Evaluate predictions that are exact for kites and houses, and grass on all other pixels."""
     dataset = evaluator.dataset
     evaluator.reset()

@@ -47,7 +47,7 @@ def test_pooled_discriminant_of_two_heads_equals_joint_discriminant():
     descriptors, empty = torch.randn(90, 6) + labels[:, None], ClassStatistics(0, [6])
     first = empty.add_classes(range(3), descriptors[labels < 3], labels[labels < 3])
     second = empty.add_classes(range(2), descriptors[labels >= 3], labels[labels >= 3] - 3)
-    pooled = PooledDiscriminant.fit([second.state_dict(), first.state_dict()], [[3, 4], [0, 1, 2]])
+    pooled = PooledDiscriminant.fit([second, first], [[3, 4], [0, 1, 2]])
     expected = empty.add_classes(range(5), descriptors, labels).compute_logits(descriptors)
     torch.testing.assert_close(pooled(descriptors), expected.softmax(-1), atol=1e-4, rtol=1e-3)
 
@@ -56,7 +56,7 @@ def test_confusion_is_nonzero_only_between_overlapping_classes():
     labels = torch.arange(300) % 3
     descriptors = torch.randn(300, 2) + torch.tensor([[0, 0], [1, 0], [0, 50]])[labels]
     statistics = ClassStatistics(0, [1, 1]).add_classes(range(4), descriptors, labels)
-    confusion = PooledDiscriminant.fit([statistics.state_dict()], [range(4)]).estimate_confusion()
+    confusion = PooledDiscriminant.fit([statistics], [range(4)]).estimate_confusion()
     assert confusion[0, 1].item() == pytest.approx(confusion[1, 0].item(), abs=1e-4)
     assert confusion[0, 1] > 0.3
     assert (confusion > 1e-6).sum() == 2  # class 2 is separable, and class 3 has no segments

@@ -64,8 +64,8 @@ def check_resumable(
     for name, is_same in is_same_source.items():
         if not is_same:
             raise InputError(
-                f"{checkpoint.path} was trained from other {name}: the digest {name!r} in its `sources` "
-                f"differs from this run's; {hint}"
+                f"{checkpoint.path} was trained from other {name}: the digest {name!r} in its "
+                f"`sources` differs from this run's; {hint}"
             )
 
 

@@ -97,7 +97,7 @@ class ClassStatistics(nn.Module):
             result.scatter.addmm_(deviations.T, deviations)
             # Leaving each segment out of the mean gives the similarity of an unseen segment.
             similarities = (
-                self._normalize_last_map(rows) * self._normalize_last_map(rows.sum(0) - rows)
+                self.normalize_last_map(rows) * self.normalize_last_map(rows.sum(0) - rows)
             ).sum(-1)
             result.similarity_means[label] = similarities.mean()
             result.similarity_stds[label] = similarities.std(correction=0)
@@ -114,13 +114,11 @@ class ClassStatistics(nn.Module):
 
         A z-score compares with that class's own segments, so it needs no other class's statistics.
         """
-        similarities = (
-            self._normalize_last_map(descriptors) @ self._normalize_last_map(self.means).T
-        )
+        similarities = self.normalize_last_map(descriptors) @ self.normalize_last_map(self.means).T
         stds = self.similarity_stds.clamp(min=MIN_SIMILARITY_STD)
         return (similarities - self.similarity_means) / stds
 
-    def _normalize_last_map(self, descriptors: Tensor) -> Tensor:
+    def normalize_last_map(self, descriptors: Tensor) -> Tensor:
         """Return the last map's part, normalized. Earlier maps separate classes too little."""
         return F.normalize(descriptors[..., -self.map_channels[-1] :], dim=-1)
 

@@ -68,7 +68,7 @@ class StepEvaluator:
     ) -> dict[str, Any]:
         """Save the checkpoint's scores in the run's results, and return that entry.
 
-        With `reuse_result`, an existing entry for the same weights, data and config is returned instead.
+        With `reuse_result`, an entry for the same weights, data and config is returned instead.
         """
         cfg, step = self.cfg, self.cfg.CONT.TASK
         config = _describe_config(checkpoint.cfg, cfg)

@@ -98,8 +98,8 @@ class Segmenter(nn.Module):
         """Return a dict for each image, at its `height` and `width` if the input has them.
 
         `panoptic_seg` is an id map [H, W] and its segments. SEMANTIC_ON adds the scores `sem_seg`
-        [K, H, W], and INSTANCE_ON adds `instances`, as `Instances`. With `use_compact_outputs`, these two take
-        far less memory: `class_map` [H, W], and `detections`, a list of dicts with RLE masks.
+        [K, H, W], and INSTANCE_ON adds `instances`, as `Instances`. With `use_compact_outputs`,
+        these two take far less memory: `class_map` [H, W], and `detections`, dicts with RLE masks.
         """
         with enable_tf32(self.use_tf32 and self.device.type == "cuda"):
             batches = self.predict_queries(batched_inputs)

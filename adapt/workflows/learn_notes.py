@@ -6,12 +6,12 @@ import numpy as np
 from detectron2.config import CfgNode
 
 from adapt.categories import Category
-from adapt.checkpoint.heads import split_heads
 from adapt.checkpoint.serialization import Checkpoint
 from adapt.data.dataset import PanopticDataset
+from adapt.engine.build import load_model
+from adapt.methods.adapt_plus import MultiHeadMask2Former
 from adapt.methods.adapt_plus.discriminant import PooledDiscriminant
-from adapt.modeling.state_dict import strip_prefix
-from adapt.steps import list_categories, list_head_labels
+from adapt.steps import list_categories
 from adapt.workflows.learn_update import Choice, get_choice
 
 MIN_CONFUSION = 0.04
@@ -69,11 +69,11 @@ def describe_confusions(checkpoint: Checkpoint, new_classes: Sequence[Category])
     previous_count = len(classes) - len(new_classes)
     if not (previous_count and new_classes):
         return []
-    _, heads = split_heads(checkpoint)
-    discriminant = PooledDiscriminant.fit(
-        [strip_prefix(head.weights, "statistics.") for head in heads],
-        list_head_labels(checkpoint.cfg),
-    )
+    model = load_model(checkpoint, {"MODEL.DEVICE": "cpu"})
+    if isinstance(model, MultiHeadMask2Former):
+        discriminant = model.discriminant
+    else:
+        discriminant = PooledDiscriminant.fit([model.statistics], [range(len(classes))])
     if discriminant is None:
         return []
     notes, confusion = [], discriminant.estimate_confusion()[previous_count:, :previous_count]

@@ -1,6 +1,8 @@
 # The base model that `adapt learn` trains without a GPU. It starts from the starter model's weights.
 _BASE_: ../presets/dinov2_cpu.yaml
-CONT: {ITERS_PER_CLASS: 600}
+CONT:
+  ITERS_PER_CLASS: 600
+  ADAPT_PLUS: {MASK_CORRECTION: false, SUBTRACT_FROM_STUFF: true} # a head predicts as it does alone
 MODEL:
   MASK_FORMER:
     # Short schedules give low scores, and a user's classes rarely cover the image.

@@ -3,6 +3,7 @@ CONT:
   BASE_ITERS: 8000
   ITERS_PER_CLASS: 100
   VOTE_IOU: 0.5
+  ADAPT_PLUS: {MASK_CORRECTION: true, SUBTRACT_FROM_STUFF: false} # for heads of few iterations
   CACHE: {VIEWS: 2}
 INPUT:
   IMAGE_SIZE: 256

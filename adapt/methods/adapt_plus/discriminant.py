@@ -1,13 +1,13 @@
 """The linear discriminant of all heads' class statistics together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adapt.continual.statistics import fit_discriminant
+from adapt.continual.statistics import ClassStatistics, fit_discriminant
 
 
 class PooledDiscriminant(nn.Module):
@@ -19,46 +19,60 @@ class PooledDiscriminant(nn.Module):
     means: Tensor  # [n, D]
     weight: Tensor  # [n, D]
     bias: Tensor  # [n]
+    directions: Tensor  # [n, C] unit means of the last map, over their classes' mean similarities
     membership: Tensor  # [n, K] one-hot
+    components: Tensor  # [K, m] each class's components, padded with its first
     has_statistics: Tensor  # [K]
 
-    def __init__(self, means: Tensor, covariance: Tensor, membership: Tensor) -> None:
+    def __init__(
+        self, means: Tensor, covariance: Tensor, directions: Tensor, membership: Tensor
+    ) -> None:
         super().__init__()
         weight, bias = fit_discriminant(means, covariance)
         buffers = {"means": means, "weight": weight, "bias": bias, "membership": membership}
-        for name, tensor in (buffers | {"has_statistics": membership.any(0)}).items():
+        is_member, components = membership.T.topk(int(membership.sum(0).max()))
+        buffers["components"] = components.where(is_member.bool(), components[:, :1])
+        buffers |= {"directions": directions, "has_statistics": membership.any(0)}
+        for name, tensor in buffers.items():
             self.register_buffer(name, tensor, persistent=False)
 
     @classmethod
     def fit(
         cls,
-        statistics_by_head: Sequence[Mapping[str, Tensor]],
+        statistics_by_head: Sequence[ClassStatistics | None],
         labels_by_head: Sequence[Sequence[int | None]],
     ) -> Self | None:
         """Return the discriminant, or None if no class has statistics.
 
         Args:
-            statistics_by_head: The state dict of each head's `ClassStatistics`, which may be empty.
             labels_by_head: The model's class of each output of each head; None if it is ignored.
         """
-        means, labels, scatter, segment_count = [], [], torch.zeros(()), 0.0
+        means, directions, labels, scatter, segment_count = [], [], [], torch.zeros(()), 0.0
         for statistics, head_labels in zip(statistics_by_head, labels_by_head, strict=True):
-            counts = statistics["counts"].tolist() if statistics else []
+            counts = statistics.counts.tolist() if statistics else []
             rows = [row for row, n in enumerate(counts) if n and head_labels[row] is not None]
-            if rows:
-                means.append(statistics["means"][rows].cpu())
+            if statistics and rows:
+                means.append(statistics.means[rows].cpu())
+                # A class with one segment has no similarity, and then every mask is typical of it.
+                similarities = statistics.similarity_means[rows, None].cpu().clamp(min=1e-3)
+                directions.append(statistics.normalize_last_map(means[-1]) / similarities)
                 labels += [head_labels[row] for row in rows]
-                scatter = scatter + statistics["scatter"].cpu().double()
+                scatter = scatter + statistics.scatter.cpu().double()
                 segment_count += sum(counts)
         if not labels:
             return None
         num_classes = len({label for head in labels_by_head for label in head} - {None})
         membership = F.one_hot(torch.tensor(labels), num_classes).float()
-        return cls(torch.cat(means), scatter / segment_count, membership)
+        return cls(torch.cat(means), scatter / segment_count, torch.cat(directions), membership)
 
     def forward(self, descriptors: Tensor) -> Tensor:
         """Return the class probabilities [..., K] of `descriptors` [..., D]."""
         return F.linear(descriptors, self.weight, self.bias).softmax(-1) @ self.membership
+
+    def compute_similarities(self, descriptors: Tensor) -> Tensor:
+        """Return [..., K]: the cosine similarity to each class, relative to its own segments'."""
+        last_map = F.normalize(descriptors[..., -self.directions.shape[1] :], dim=-1)
+        return (last_map @ self.directions.T)[..., self.components].amax(-1)
 
     def estimate_confusion(self) -> Tensor:
         """Return [K, K]: the probability that a segment of one class is classified as another.

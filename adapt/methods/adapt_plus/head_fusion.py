@@ -1,7 +1,7 @@
 """Query-level fusion of independent heads, for one image.
 
 A head has seen only its own classes, so it also gives their names to other objects. The class
-statistics, which compare all classes, say whether a mask shows one of its head's classes.
+statistics, which compare all classes, decide whether a mask shows one of its head's classes.
 """
 
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ from adapt.continual.query_voting import compute_votes, find_overlaps
 from adapt.continual.statistics import CELL_POOL_SIZE
 
 MATCH_IOU = 0.5  # above it, two masks show one segment
-PRIOR_WEIGHT = 0.25  # the exponent of the heads' own scores, as a prior of the discriminant
-PRIOR_FLOOR = 0.005  # bounds the prior of an overconfident head
+TYPICAL_SIMILARITY, SIMILARITY_SCALE = 0.7, 0.05  # see `PooledDiscriminant.compute_similarities`
+MAX_NESTED_AREA = 0.5  # of a stuff mask; other stuff up to this area lies on top of it
 CORRECTION_WEIGHT = 0.5
 LOG_ODDS_BIAS = 1.0  # the discriminant is fitted to segment means, so a cell's log-odds are too low
 MAX_LOG_ODDS = 4.0  # so that a mask still excludes other instances of its class
-BACKGROUND_LOGIT = -1e4  # a mask logit; unlike -inf, it can be interpolated
+MAX_LOGIT = 30.0  # its exponential is finite in fp32
 
 
 class HeadQueries(NamedTuple):
@@ -30,8 +30,12 @@ class HeadQueries(NamedTuple):
     no_object: Tensor  # [Q, 1]
     mask_logits: Tensor  # [Q, h, w]
     posteriors: Tensor  # [Q, K] the discriminant's probabilities for each mask
-    is_own_class: Tensor  # [Q, K] true for the classes of the query's head
-    has_statistics: Tensor  # [Q] whether the discriminant knows all of those classes
+    similarities: Tensor  # [Q, K] of each mask to each class
+    # The other fields are equal within a head.
+    head_indices: Tensor  # [Q]
+    is_own_class: Tensor  # [Q, K]
+    has_statistics: Tensor  # [Q] whether the discriminant knows all of the head's classes
+    hides_stuff: Tensor  # [Q] CONT.ADAPT_PLUS.SUBTRACT_FROM_STUFF
     thresholds: Tensor  # [Q, 2] of the score and of the overlap
 
 
@@ -56,11 +60,10 @@ def fuse_heads(
         is_shared_class: [K], true for a class of several heads. None if there is no such class.
     """
     masks = (queries.mask_logits > 0).flatten(1).float()
-    is_match = find_overlaps(masks, MATCH_IOU)  # [Q, Q]
-    queries = _gate_queries(queries, is_match)
+    queries = _gate_queries(queries, masks)
     if is_shared_class is not None:
-        queries = _vote_across_heads(queries, is_match, is_shared_class)
-    return _subtract_from_stuff(queries, is_thing)
+        queries = _vote_across_heads(queries, masks, is_shared_class)
+    return _subtract_from_stuff(queries, masks.sum(-1), is_thing)
 
 
 def correct_masks(queries: HeadQueries, cell_posteriors: Tensor, is_thing: Tensor) -> HeadQueries:
@@ -73,26 +76,31 @@ def correct_masks(queries: HeadQueries, cell_posteriors: Tensor, is_thing: Tenso
     return queries._replace(mask_logits=queries.mask_logits + weights * corrections)
 
 
-def _gate_queries(queries: HeadQueries, is_match: Tensor) -> HeadQueries:
-    """Multiply each query's scores by the probability that its mask is of its own head's classes.
+def _gate_queries(queries: HeadQueries, masks: Tensor) -> HeadQueries:
+    """Scale each query's scores by at least the probability of its own head's classes.
 
-    The prior favors the classes that any head predicts for the same mask. A class therefore takes
-    little from another head's segment unless its own head finds that segment too.
+    That probability alone would suppress correct segments: descriptors also encode the rest of the
+    image, so every mask in a step's kind of image resembles that step's classes. It therefore
+    applies only as far as another head claims the pixels, or the mask is unlike its own class.
     """
-    prior = (is_match @ queries.class_scores).clamp(max=1)
-    weights = queries.posteriors * (prior + PRIOR_FLOOR) ** PRIOR_WEIGHT
-    gates = (weights * queries.is_own_class).sum(-1) / weights.sum(-1).clamp(min=1e-12)
-    return scale_scores(queries, gates.where(queries.has_statistics, 1)[:, None])
+    own_probs = (queries.posteriors * queries.is_own_class).sum(-1, keepdim=True)
+    coverage = masks @ masks.T / masks.sum(-1, keepdim=True).clamp(min=1)  # [Q, Q]
+    claims = (coverage @ queries.class_scores).clamp(max=1) * ~queries.is_own_class  # [Q, K]
+    preferences = queries.posteriors / (queries.posteriors + own_probs).clamp(min=1e-37)
+    contested = (claims * preferences).sum(-1, keepdim=True)
+    similarities = queries.similarities.gather(1, queries.class_scores.argmax(-1, keepdim=True))
+    atypical = ((TYPICAL_SIMILARITY - similarities) / SIMILARITY_SCALE).sigmoid()
+    gates = (1 - contested.maximum(atypical * (1 - own_probs))).maximum(own_probs)
+    return scale_scores(queries, gates.where(queries.has_statistics[:, None], 1))
 
 
-def _vote_across_heads(
-    queries: HeadQueries, is_match: Tensor, is_shared_class: Tensor
-) -> HeadQueries:
+def _vote_across_heads(queries: HeadQueries, masks: Tensor, is_shared_class: Tensor) -> HeadQueries:
     """Merge the queries that predict one segment of a class that several heads have."""
     labels = queries.class_scores.argmax(-1)
     is_voter = is_shared_class[labels]
-    is_same_class = (labels[:, None] == labels) & is_voter
-    adjacency = (is_match * is_same_class).maximum(torch.eye(len(labels), device=labels.device))
+    is_candidate = (labels[:, None] == labels) & is_voter & _pair_other_heads(queries)
+    identity = torch.eye(len(labels), device=labels.device)
+    adjacency = find_overlaps(masks, MATCH_IOU) * is_candidate + identity
     probabilities, weights = compute_votes(queries.class_scores, adjacency)
     return queries._replace(
         class_scores=probabilities[:, :-1].where(is_voter[:, None], queries.class_scores),
@@ -101,15 +109,23 @@ def _vote_across_heads(
     )
 
 
-def _subtract_from_stuff(queries: HeadQueries, is_thing: Tensor) -> HeadQueries:
-    """Subtract verified segments from the stuff of heads that the statistics cannot gate.
+def _subtract_from_stuff(queries: HeadQueries, areas: Tensor, is_thing: Tensor) -> HeadQueries:
+    """Subtract accepted things, and accepted smaller stuff, from the stuff of other heads.
 
-    Such stuff can cover a new object with a score that no query of that object exceeds.
+    Stuff covers the objects that its head does not know, often with a score that none exceeds.
     """
     scores, labels = queries.class_scores.max(-1)
-    is_accepted = (scores > queries.thresholds[:, 0]) & (scores > queries.no_object[:, 0])
-    is_verified = (is_accepted & queries.has_statistics)[:, None, None]
-    verified_logits = queries.mask_logits.where(is_verified, BACKGROUND_LOGIT).amax(0)
-    is_covering = (~is_thing[labels] & ~queries.has_statistics)[:, None, None]
-    subtracted_logits = queries.mask_logits.minimum(-verified_logits)
-    return queries._replace(mask_logits=subtracted_logits.where(is_covering, queries.mask_logits))
+    is_accepted = scores > queries.thresholds[:, 0].maximum(queries.no_object[:, 0])
+    is_nested = is_thing[labels] | (areas < MAX_NESTED_AREA * areas[:, None])
+    is_above = is_nested & is_accepted & queries.hides_stuff & _pair_other_heads(queries)
+    is_above = is_above & ~is_thing[labels, None]  # [Q, Q]: the column lies on the row
+    # A sum of odds stands in for each row's maximum logit, which would need [Q, Q, h, w] values.
+    odds = torch.einsum(
+        "pq,qhw->phw", is_above.float(), queries.mask_logits.clamp(max=MAX_LOGIT).exp()
+    )
+    return queries._replace(mask_logits=queries.mask_logits.minimum(-odds.log()))
+
+
+def _pair_other_heads(queries: HeadQueries) -> Tensor:
+    """Return [Q, Q], true for two queries of different heads."""
+    return queries.head_indices[:, None] != queries.head_indices

@@ -22,6 +22,7 @@ from adapt.continual.method import has_custom_base_step
 from adapt.continual.statistics import compute_cell_descriptors, pool_descriptors
 from adapt.methods.adapt_plus.discriminant import PooledDiscriminant
 from adapt.methods.adapt_plus.head_fusion import (
+    TYPICAL_SIMILARITY,
     HeadQueries,
     concatenate_queries,
     correct_masks,
@@ -56,6 +57,7 @@ class HeadSettings(NamedTuple):
     size_limits: SizeLimits
     tile_size: int
     corrects_masks: bool
+    hides_stuff: bool
 
 
 class TrunkOutput(NamedTuple):
@@ -64,6 +66,7 @@ class TrunkOutput(NamedTuple):
     maps: dict[str, Tensor]  # the backbone's, each [1, channels, h, w]
     features: PixelDecoderOutput | None  # of the shared pixel decoder
     cell_posteriors: Tensor  # [h, w, K] at stride 16
+    cell_similarities: Tensor  # [h, w, K]
     image_sizes: ImageSizes
     is_resized: bool  # whether those differ from the sizes of the model's input
 
@@ -144,7 +147,11 @@ class MultiHeadMask2Former(Segmenter):
             corrects_masks = is_fused and is_vit and head_cfg.CONT.ADAPT_PLUS.MASK_CORRECTION
             heads.append(head)
             sizes = get_size_limits(head_cfg), head_cfg.INPUT.TILE_SIZE
-            head_settings.append(HeadSettings(labels, *sizes, corrects_masks))
+            head_settings.append(
+                HeadSettings(
+                    labels, *sizes, corrects_masks, head_cfg.CONT.ADAPT_PLUS.SUBTRACT_FROM_STUFF
+                )
+            )
         return arguments | {
             "backbone": backbone,
             "pixel_decoder": pixel_decoder,
@@ -168,7 +175,7 @@ class MultiHeadMask2Former(Segmenter):
         modules = [self.get_head(index).statistics for index in range(len(self.heads))]
         self.has_statistics = [m is not None and not m.is_missing.any() for m in modules]
         discriminant = PooledDiscriminant.fit(
-            [module.state_dict() if module else {} for module in modules],
+            modules,
             [settings.labels for settings in self.head_settings],
         )
         self.discriminant = discriminant and discriminant.to(self.device)
@@ -213,8 +220,13 @@ class MultiHeadMask2Former(Segmenter):
                 features = self.pixel_decoder(maps) if self.pixel_decoder else None
             descriptor_maps = tuple(maps[name] for name in head.descriptor_names)
             cell_descriptors = compute_cell_descriptors(descriptor_maps, head.pool_sizes)[0]
-            cell_posteriors = self._compute_posteriors(cell_descriptors)
-            yield TrunkOutput(maps, features, cell_posteriors, image_sizes, is_resized)
+            yield TrunkOutput(
+                maps,
+                features,
+                *self._compare_with_classes(cell_descriptors),
+                image_sizes,
+                is_resized,
+            )
 
     def _predict_image(
         self, trunk_outputs: Mapping[int, TrunkOutput], image_sizes: ImageSizes
@@ -234,19 +246,26 @@ class MultiHeadMask2Former(Segmenter):
         return QueryBatch(probabilities[None], masks, *queries.thresholds.T)
 
     def _select_heads(self, trunk_outputs: Mapping[int, TrunkOutput]) -> list[int]:
-        """Return the heads of whose classes some cell of the image may be, and at least one."""
+        """Return at least one head, and all whose classes some cell is probable or typical for."""
         if not self.routing_threshold:
             return list(trunk_outputs)
-        peaks = torch.stack(
-            [
-                (output.cell_posteriors @ self.is_head_class[index].float()).amax()
-                for index, output in trunk_outputs.items()
-            ]
+        peaks: list[Tensor] = []
+        for index, output in trunk_outputs.items():
+            is_own_class = self.is_head_class[index]
+            probabilities = output.cell_posteriors @ is_own_class.float()
+            peaks += probabilities.amax(), (output.cell_similarities * is_own_class).amax()
+        rows = dict(zip(trunk_outputs, torch.stack(peaks).view(-1, 2).tolist(), strict=True))
+        threshold = min(
+            self.routing_threshold, max(probability for probability, _ in rows.values())
         )
-        is_unlikely = (peaks < peaks.amax().clamp(max=self.routing_threshold)).tolist()
-        pairs = zip(trunk_outputs, is_unlikely, strict=True)
         return [
-            index for index, is_skipped in pairs if not (is_skipped and self.has_statistics[index])
+            index
+            for index, (probability, similarity) in rows.items()
+            if not (
+                probability < threshold
+                and similarity < TYPICAL_SIMILARITY
+                and self.has_statistics[index]
+            )
         ]
 
     def _run_head(self, index: int, trunk: TrunkOutput, image_sizes: ImageSizes) -> HeadQueries:
@@ -269,9 +288,11 @@ class MultiHeadMask2Former(Segmenter):
             own_scores @ output_matrix,
             probabilities[:, -1:] + ignored_scores,
             mask_logits,
-            self._compute_posteriors(descriptors),
+            *self._compare_with_classes(descriptors),
+            torch.full([num_queries], index, device=self.device),
             self.is_head_class[index].expand(num_queries, -1),
             torch.full([num_queries], self.has_statistics[index], device=self.device),
+            torch.full([num_queries], settings.hides_stuff, device=self.device),
             self.thresholds[index].expand(num_queries, -1),
         )
         if not all(self.has_statistics[i] for i in self.active_indices):
@@ -288,11 +309,12 @@ class MultiHeadMask2Former(Segmenter):
             queries = queries._replace(mask_logits=mask_logits)
         return queries
 
-    def _compute_posteriors(self, descriptors: Tensor) -> Tensor:
-        """Return the probabilities [..., K] of `descriptors` [..., D]; zeros without statistics."""
+    def _compare_with_classes(self, descriptors: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the posteriors and the similarities [..., K] of `descriptors` [..., D]."""
         if self.discriminant is None:
-            return descriptors.new_zeros(*descriptors.shape[:-1], len(self.is_thing))
-        return self.discriminant(descriptors)
+            zeros = descriptors.new_zeros(*descriptors.shape[:-1], len(self.is_thing))
+            return zeros, zeros
+        return self.discriminant(descriptors), self.discriminant.compute_similarities(descriptors)
 
 
 def _fit_after_loading(model: MultiHeadMask2Former, _: object) -> None:
