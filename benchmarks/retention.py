@@ -24,7 +24,7 @@ from adapt.run_directory import RunDirectory
 
 def write_class_labels(dataset: PanopticDataset, class_name: str, path: Path) -> None:
     """Write the segments of `class_name` in `dataset` to `path`, in COCO panoptic format."""
-    category = dataset.categories[CLASS_NAMES.index(class_name)]
+    category = next(c for c in dataset.categories if c["name"] == class_name)
     writer, entries = PanopticWriter(path, [category]), []
     is_in_class = dataset.all_segments.category_ids == category["id"]
     for index in np.unique(dataset.segment_image_indices[is_in_class]):

@@ -1,7 +1,7 @@
 """Construction of a model from a config or a checkpoint."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from detectron2.config import CfgNode
 
@@ -39,3 +39,8 @@ def load_model(checkpoint: Checkpoint, overrides: Mapping[str, Any] | None = Non
         model.remove_teacher()
     model.load_weights(checkpoint.weights, checkpoint.path)
     return model.eval()
+
+
+def get_last_head(model: Model) -> ContinualMask2Former:
+    """Return the part of `model` that its last step trains, which is all of a model of one head."""
+    return model.get_head(-1) if isinstance(model, MultiHeadMask2Former) else cast(Any, model)

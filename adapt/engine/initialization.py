@@ -11,9 +11,8 @@ from adapt.checkpoint.integrity import limit_parameters
 from adapt.checkpoint.pretrained import check_normalization, load_backbone_weights
 from adapt.checkpoint.serialization import Checkpoint
 from adapt.data.step_dataset import StepDataset
-from adapt.engine.build import Model, build_model
+from adapt.engine.build import Model, build_model, get_last_head
 from adapt.engine.iteration import derive_seed
-from adapt.methods.adapt_plus import MultiHeadMask2Former
 from adapt.steps import read_steps
 
 
@@ -38,21 +37,20 @@ def initialize_model(
     torch.manual_seed(derive_seed(cfg.SEED, cfg.CONT.TASK))
     with limit_parameters(checkpoint.weights, checkpoint.path) if checkpoint else nullcontext():
         model = build_model(cfg)
+    head = get_last_head(model)
     if checkpoint is None:
         if cfg.MODEL.BACKBONE.WEIGHTS:
             check_normalization(cfg)
             load_backbone_weights(model.backbone, cfg.MODEL.BACKBONE.WEIGHTS)
     elif resume_checkpoint:
         model.load_weights(checkpoint.weights, checkpoint.path)
-    elif isinstance(model, MultiHeadMask2Former):
+    elif inputs.source_head or head is not model:
         _load_new_head(cfg, model, checkpoint, inputs.source_head)
     elif cfg.CONT.TASK:
-        model.load_previous_step(checkpoint.weights, checkpoint.path)
-    elif inputs.source_head:
-        _load_new_head(cfg, model, checkpoint, inputs.source_head)
+        head.load_previous_step(checkpoint.weights, checkpoint.path)
     else:
-        model.load_weights(checkpoint.weights, checkpoint.path)
-        model.statistics = None  # training the backbone invalidates them
+        head.load_weights(checkpoint.weights, checkpoint.path)
+        head.statistics = None  # training the backbone invalidates them
     return model
 
 
@@ -61,8 +59,9 @@ def _load_new_head(
 ) -> None:
     """Load the trunk and the earlier heads, and start the last head from `source_head`."""
     trunk, stored_heads = split_heads(checkpoint)
-    head = model.get_head(-1) if isinstance(model, MultiHeadMask2Former) else model
-    initial_weights = {key: t for key, t in head.state_dict().items() if key not in trunk}
+    initial_weights = {
+        key: t for key, t in get_last_head(model).state_dict().items() if key not in trunk
+    }
     classes = [trained.category for trained in read_steps(cfg)[-1].classes]
     new_weights = transfer_head(source_head or stored_heads[0], initial_weights, classes)
     earlier_weights = [stored.weights for stored in stored_heads] if cfg.CONT.TASK else []

@@ -17,7 +17,7 @@ from adapt.continual import StepContext
 from adapt.continual.statistics_collection import collect_statistics
 from adapt.data.fingerprints import LABELS_KEY, Fingerprint
 from adapt.data.step_dataset import StepDataset
-from adapt.engine.build import Model
+from adapt.engine.build import Model, get_last_head
 from adapt.engine.hooks import PeriodicCallback, ProgressBarHook
 from adapt.engine.initialization import StepInputs, initialize_model
 from adapt.engine.planning import plan_head
@@ -116,12 +116,9 @@ def _train_model(
     callbacks: _Callbacks,
 ) -> None:
     """Run the method's step hooks and the remaining iterations, and save the final checkpoint."""
-    step, head_cfg = cfg.CONT.TASK, cfg
-    if isinstance(model, MultiHeadMask2Former):
-        head, head_cfg = model.get_head(-1), plan_head(cfg)
-        step_dataset = step_dataset.use_own_labels()
-    else:
-        head = model
+    step, head, head_cfg = cfg.CONT.TASK, get_last_head(model), cfg
+    if head is not model:
+        head_cfg, step_dataset = plan_head(cfg), step_dataset.use_own_labels()
     # A padded image equals its first training view, whose tokens may be cached.
     pad_size = cfg.INPUT.IMAGE_SIZE if uses_token_cache(cfg, head) else 0
     context = StepContext(head_cfg, step_dataset, get_max_iter(cfg), pad_size)

@@ -8,7 +8,7 @@ from detectron2.config import CfgNode
 from adapt.categories import Category
 from adapt.checkpoint.serialization import Checkpoint
 from adapt.data.dataset import PanopticDataset
-from adapt.engine.build import load_model
+from adapt.engine.build import get_last_head, load_model
 from adapt.methods.adapt_plus import MultiHeadMask2Former
 from adapt.methods.adapt_plus.discriminant import PooledDiscriminant
 from adapt.steps import list_categories
@@ -73,7 +73,9 @@ def describe_confusions(checkpoint: Checkpoint, new_classes: Sequence[Category])
     if isinstance(model, MultiHeadMask2Former):
         discriminant = model.discriminant
     else:
-        discriminant = PooledDiscriminant.fit([model.statistics], [range(len(classes))])
+        discriminant = PooledDiscriminant.fit(
+            [get_last_head(model).statistics], [range(len(classes))]
+        )
     if discriminant is None:
         return []
     notes, confusion = [], discriminant.estimate_confusion()[previous_count:, :previous_count]

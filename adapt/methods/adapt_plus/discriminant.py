@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from adapt.continual.statistics import ClassStatistics, fit_discriminant
 
+MIN_SIMILARITY = 0.5  # assumed within a class; that of a single segment is stored as 0
+
 
 class PooledDiscriminant(nn.Module):
     """Gaussian components with one covariance: n in all, one for each class of each head.
@@ -53,8 +55,9 @@ class PooledDiscriminant(nn.Module):
             rows = [row for row, n in enumerate(counts) if n and head_labels[row] is not None]
             if statistics and rows:
                 means.append(statistics.means[rows].cpu())
-                # A class with one segment has no similarity, and then every mask is typical of it.
-                similarities = statistics.similarity_means[rows, None].cpu().clamp(min=1e-3)
+                similarities = (
+                    statistics.similarity_means[rows, None].cpu().clamp(min=MIN_SIMILARITY)
+                )
                 directions.append(statistics.normalize_last_map(means[-1]) / similarities)
                 labels += [head_labels[row] for row in rows]
                 scatter = scatter + statistics.scatter.cpu().double()

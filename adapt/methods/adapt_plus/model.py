@@ -22,7 +22,6 @@ from adapt.continual.method import has_custom_base_step
 from adapt.continual.statistics import compute_cell_descriptors, pool_descriptors
 from adapt.methods.adapt_plus.discriminant import PooledDiscriminant
 from adapt.methods.adapt_plus.head_fusion import (
-    TYPICAL_SIMILARITY,
     HeadQueries,
     concatenate_queries,
     correct_masks,
@@ -31,6 +30,7 @@ from adapt.methods.adapt_plus.head_fusion import (
 )
 from adapt.methods.adapt_plus.method import AdaptPlus
 from adapt.methods.adapt_plus.resizing import resample_masks, resize_input
+from adapt.methods.adapt_plus.routing import TrunkOutput, select_heads
 from adapt.modeling.backbone.build import build_backbone
 from adapt.modeling.backbone.vit import ViTBackbone
 from adapt.modeling.inputs import BatchedInputs, get_image_sizes
@@ -46,7 +46,7 @@ from adapt.steps import (
     list_head_labels,
     read_steps,
 )
-from adapt.structures import ImageSizes, PixelDecoderOutput
+from adapt.structures import ImageSizes
 
 # Of the z-score from `compute_similarity_z_scores`, in a model with classes that lack statistics.
 TYPICALITY_THRESHOLD, TYPICALITY_SLOPE = -1.0, 3.0
@@ -58,17 +58,6 @@ class HeadSettings(NamedTuple):
     tile_size: int
     corrects_masks: bool
     hides_stuff: bool
-
-
-class TrunkOutput(NamedTuple):
-    """What the heads of one input size read of one image."""
-
-    maps: dict[str, Tensor]  # the backbone's, each [1, channels, h, w]
-    features: PixelDecoderOutput | None  # of the shared pixel decoder
-    cell_posteriors: Tensor  # [h, w, K] at stride 16
-    cell_similarities: Tensor  # [h, w, K]
-    image_sizes: ImageSizes
-    is_resized: bool  # whether those differ from the sizes of the model's input
 
 
 @META_ARCH_REGISTRY.register()
@@ -232,7 +221,9 @@ class MultiHeadMask2Former(Segmenter):
         self, trunk_outputs: Mapping[int, TrunkOutput], image_sizes: ImageSizes
     ) -> QueryBatch:
         """Return the fused queries of the heads that are the keys of `trunk_outputs`."""
-        indices = self._select_heads(trunk_outputs)
+        indices = select_heads(
+            trunk_outputs, self.is_head_class, self.has_statistics, self.routing_threshold
+        )
         heads = [self._run_head(index, trunk_outputs[index], image_sizes) for index in indices]
         queries = concatenate_queries(heads)
         if len(self.active_indices) > 1:
@@ -244,29 +235,6 @@ class MultiHeadMask2Former(Segmenter):
         features = queries.mask_logits.permute(1, 2, 0).contiguous()
         masks = LazyMaskBatch(embeddings[None], features[None], image_sizes, 0, self.use_triton)
         return QueryBatch(probabilities[None], masks, *queries.thresholds.T)
-
-    def _select_heads(self, trunk_outputs: Mapping[int, TrunkOutput]) -> list[int]:
-        """Return at least one head, and all whose classes some cell is probable or typical for."""
-        if not self.routing_threshold:
-            return list(trunk_outputs)
-        peaks: list[Tensor] = []
-        for index, output in trunk_outputs.items():
-            is_own_class = self.is_head_class[index]
-            probabilities = output.cell_posteriors @ is_own_class.float()
-            peaks += probabilities.amax(), (output.cell_similarities * is_own_class).amax()
-        rows = dict(zip(trunk_outputs, torch.stack(peaks).view(-1, 2).tolist(), strict=True))
-        threshold = min(
-            self.routing_threshold, max(probability for probability, _ in rows.values())
-        )
-        return [
-            index
-            for index, (probability, similarity) in rows.items()
-            if not (
-                probability < threshold
-                and similarity < TYPICAL_SIMILARITY
-                and self.has_statistics[index]
-            )
-        ]
 
     def _run_head(self, index: int, trunk: TrunkOutput, image_sizes: ImageSizes) -> HeadQueries:
         head, settings = self.get_head(index), self.head_settings[index]
