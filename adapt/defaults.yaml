@@ -33,7 +33,7 @@ CONT:
     PSEUDO: true # label old classes with the teacher's segments, in the methods that do so
     PSEUDO_THRESHOLD: 0.0 # the score that they must exceed
   ADAPT_PLUS: # at inference, in a model with several heads
-    MASK_CORRECTION: false # on a ViT, add the class statistics' log-odds at each token to the masks
+    MASK_CORRECTION: false # add the class statistics' log-odds at each position to a head's things
     SUBTRACT_FROM_STUFF: true # a head's accepted segments hide the stuff of other heads
     # A head runs if some position has this probability for its classes, or is typical of one.
     ROUTING_THRESHOLD: 0.3 # 0 runs every head

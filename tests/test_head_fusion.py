@@ -36,7 +36,7 @@ def build_query(mask, label, score, posteriors, similarity=1.0, has_statistics=T
 
 def fuse_queries(*heads, is_shared_class=None):
     queries = concatenate_queries(heads)._replace(head_indices=torch.arange(len(heads)))
-    fused = fuse_heads(queries, IS_THING, is_shared_class)
+    fused = fuse_heads(queries, IS_THING, is_shared_class, is_vit=True)
     masks = ["".join(".#"[x > 0] for x in row) for (row,) in fused.mask_logits.tolist()]
     assert (fused.class_scores.sum(-1) + fused.no_object[:, 0]).tolist() == pytest.approx(
         [1] * len(heads)

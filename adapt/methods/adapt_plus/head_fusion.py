@@ -51,16 +51,17 @@ def scale_scores(queries: HeadQueries, factors: Tensor) -> HeadQueries:
 
 
 def fuse_heads(
-    queries: HeadQueries, is_thing: Tensor, is_shared_class: Tensor | None
+    queries: HeadQueries, is_thing: Tensor, is_shared_class: Tensor | None, is_vit: bool
 ) -> HeadQueries:
     """Return `queries` after gating, voting and subtraction.
 
     Args:
         is_thing: [K].
         is_shared_class: [K], true for a class of several heads. None if there is no such class.
+        is_vit: Whether the descriptors are a ViT's; see `_gate_queries`.
     """
     masks = (queries.mask_logits > 0).flatten(1).float()
-    queries = _gate_queries(queries, masks)
+    queries = _gate_queries(queries, masks, is_vit)
     if is_shared_class is not None:
         queries = _vote_across_heads(queries, masks, is_shared_class)
     return _subtract_from_stuff(queries, masks.sum(-1), is_thing)
@@ -76,22 +77,27 @@ def correct_masks(queries: HeadQueries, cell_posteriors: Tensor, is_thing: Tenso
     return queries._replace(mask_logits=queries.mask_logits + weights * corrections)
 
 
-def _gate_queries(queries: HeadQueries, masks: Tensor) -> HeadQueries:
-    """Scale each query's scores by at least the probability of its own head's classes.
+def _gate_queries(queries: HeadQueries, masks: Tensor, is_vit: bool) -> HeadQueries:
+    """Scale each query's scores by the probability that its mask shows a class of its head."""
+    gates = (queries.posteriors * queries.is_own_class).sum(-1, keepdim=True)
+    if is_vit:
+        gates = _relax_gates(queries, masks, gates)
+    return scale_scores(queries, gates.where(queries.has_statistics[:, None], 1))
 
-    That probability alone would suppress correct segments: descriptors also encode the rest of the
-    image, so every mask in a step's kind of image resembles that step's classes. It therefore
-    applies only as far as another head claims the pixels, or the mask is unlike its own class.
+
+def _relax_gates(queries: HeadQueries, masks: Tensor, own_probs: Tensor) -> Tensor:
+    """Raise `own_probs` [Q, 1] as far as a mask is typical, and no other head claims it.
+
+    A ViT's token also encodes the rest of the image, so every mask in a step's kind of image
+    resembles that step's classes. The probability alone would suppress other heads' segments there.
     """
-    own_probs = (queries.posteriors * queries.is_own_class).sum(-1, keepdim=True)
     coverage = masks @ masks.T / masks.sum(-1, keepdim=True).clamp(min=1)  # [Q, Q]
     claims = (coverage @ queries.class_scores).clamp(max=1) * ~queries.is_own_class  # [Q, K]
     preferences = queries.posteriors / (queries.posteriors + own_probs).clamp(min=1e-37)
     contested = (claims * preferences).sum(-1, keepdim=True)
     similarities = queries.similarities.gather(1, queries.class_scores.argmax(-1, keepdim=True))
     atypical = ((TYPICAL_SIMILARITY - similarities) / SIMILARITY_SCALE).sigmoid()
-    gates = (1 - contested.maximum(atypical * (1 - own_probs))).maximum(own_probs)
-    return scale_scores(queries, gates.where(queries.has_statistics[:, None], 1))
+    return (1 - contested.maximum(atypical * (1 - own_probs))).maximum(own_probs)
 
 
 def _vote_across_heads(queries: HeadQueries, masks: Tensor, is_shared_class: Tensor) -> HeadQueries:
@@ -117,7 +123,9 @@ def _subtract_from_stuff(queries: HeadQueries, areas: Tensor, is_thing: Tensor) 
     scores, labels = queries.class_scores.max(-1)
     is_accepted = scores > queries.thresholds[:, 0].maximum(queries.no_object[:, 0])
     is_nested = is_thing[labels] | (areas < MAX_NESTED_AREA * areas[:, None])
-    is_above = is_nested & is_accepted & queries.hides_stuff & _pair_other_heads(queries)
+    # Stuff without statistics is never gated, so nothing else would remove it from a new object.
+    is_enabled = queries.hides_stuff | ~queries.has_statistics[:, None]
+    is_above = is_nested & is_accepted & is_enabled & _pair_other_heads(queries)
     is_above = is_above & ~is_thing[labels, None]  # [Q, Q]: the column lies on the row
     # A sum of odds stands in for each row's maximum logit, which would need [Q, Q, h, w] values.
     odds = torch.einsum(

@@ -133,7 +133,7 @@ class MultiHeadMask2Former(Segmenter):
             head.remove_teacher()
             if is_fused and len(steps) == 1 and not has_custom_base_step(head_cfg):
                 head.vote_iou = head_cfg.CONT.VOTE_IOU or AdaptPlus.vote_iou
-            corrects_masks = is_fused and is_vit and head_cfg.CONT.ADAPT_PLUS.MASK_CORRECTION
+            corrects_masks = is_fused and head_cfg.CONT.ADAPT_PLUS.MASK_CORRECTION
             heads.append(head)
             sizes = get_size_limits(head_cfg), head_cfg.INPUT.TILE_SIZE
             head_settings.append(
@@ -227,7 +227,8 @@ class MultiHeadMask2Former(Segmenter):
         heads = [self._run_head(index, trunk_outputs[index], image_sizes) for index in indices]
         queries = concatenate_queries(heads)
         if len(self.active_indices) > 1:
-            queries = fuse_heads(queries, self.is_thing_table, self.is_shared_class)
+            is_vit = self.pixel_decoder is None
+            queries = fuse_heads(queries, self.is_thing_table, self.is_shared_class, is_vit)
         probabilities = torch.cat([queries.class_scores, queries.no_object], dim=-1)
         # The fused masks are not linear in any features, so their logits become the mask features,
         # with one-hot embeddings.
