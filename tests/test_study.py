@@ -42,7 +42,7 @@ VARIANTS = {
         ("figure4", 3, 3, 0),
         ("recent", 5, 16, 0),
         ("voc_dinov2", 5, 64, 0),
-        ("adapt_plus_vit", 1, 4, 0),
+        ("adapt_plus_vit", 1, 1, 4),
         ("ade20k_dinov2", 1, 7, 0),
         ("facades", 1, 14, 9),
         ("adapt_plus", 1, 7, 7),

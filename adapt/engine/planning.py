@@ -11,6 +11,8 @@ from adapt.data.step_dataset import StepDataset
 from adapt.engine.solver import get_max_iter
 from adapt.steps import StepRecord, TrainedClass, get_head_config, read_steps, write_steps
 
+MAX_WARMUP_FRACTION = 0.1  # of a head's iterations
+
 
 def plan_step(
     cfg: CfgNode, previous_steps: Sequence[StepRecord], step_dataset: StepDataset
@@ -35,4 +37,7 @@ def plan_head(cfg: CfgNode) -> CfgNode:
         "SOLVER.MAX_ITER": get_max_iter(cfg),
         "SOLVER.BASE_LR": cfg.SOLVER.BASE_LR * cfg.CONT.LR_FACTOR,
     }
+    if not cfg.SOLVER.MAX_ITER:  # the warm-up is sized for the base step, which is far longer
+        max_warmup = int(MAX_WARMUP_FRACTION * get_max_iter(cfg))
+        schedule["SOLVER.WARMUP_ITERS"] = min(cfg.SOLVER.WARMUP_ITERS, max_warmup)
     return replace_config_values(get_head_config(read_steps(cfg)[-1:]), schedule)

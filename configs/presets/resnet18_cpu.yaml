@@ -1,5 +1,10 @@
 # A ResNet-18 model for two CPU cores. Images are resized to 256 pixels on the long side.
-CONT: {BASE_ITERS: 1500, ITERS_PER_CLASS: 150, LR_FACTOR: 2.0, CACHE: {VIEWS: 4}}
+CONT:
+  BASE_ITERS: 1500
+  ITERS_PER_CLASS: 150
+  LR_FACTOR: 2.0
+  ADAPT_PLUS: {MASK_CORRECTION: true, SUBTRACT_FROM_STUFF: false} # for heads of few iterations
+  CACHE: {VIEWS: 4}
 INPUT:
   IMAGE_SIZE: 256
   MIN_SIZE_TRAIN: [256]
