@@ -192,6 +192,11 @@ def list_head_labels(cfg: CfgNode) -> list[list[int | None]]:
     return [[None if i is None else label_by_id[i] for i in ids] for ids in ids_by_head]
 
 
+def predicts_any_class(outputs: Sequence[int | None]) -> bool:
+    """Return whether a head's ids or labels have an output that is not ignored."""
+    return any(output is not None for output in outputs)
+
+
 def needs_several_heads(steps: Sequence[StepRecord]) -> bool:
     """Return whether the model is more than one head with all of its outputs."""
     first_head, *other_heads = group_heads(steps)
@@ -214,7 +219,7 @@ def list_head_configs(steps: Sequence[StepRecord]) -> list[CfgNode]:
     """Return the last step's config of each head that predicts a class."""
     heads = group_heads(steps)
     pairs = zip(heads, list_predicted_ids(heads), strict=True)
-    return [head[-1].cfg for head, ids in pairs if {*ids} - {None}]
+    return [head[-1].cfg for head, ids in pairs if predicts_any_class(ids)]
 
 
 def list_size_limits(steps: Sequence[StepRecord]) -> list[SizeLimits]:

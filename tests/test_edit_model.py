@@ -115,6 +115,12 @@ def test_merge_rejects_other_trunk_and_conflicting_kind(models, run_cli, tmp_pat
     assert not any(tmp_path.iterdir())
 
 
+def test_merge_rejects_two_names_for_one_class_of_a_shared_head(models, run_cli, tmp_path):
+    run_cli("classes", models["base"], "--rename", "sky", "zenith", "--out", tmp_path / "a.pth")
+    with pytest.raises(SystemExit, match="named both 'sky' and 'zenith'"):
+        run_cli("merge", models["star"], tmp_path / "a.pth", "--out", tmp_path / "model.pth")
+
+
 @pytest.mark.parametrize(
     ("edits", "message"),
     [

@@ -46,6 +46,26 @@ def test_update_with_wrong_labels_leaves_predictions_unchanged(trained_run, run_
     )
     assert actual == expected
     assert run_cli("learn", first_path, *args, "SOLVER.MAX_ITER", 60) == stdout
+    with pytest.raises(SystemExit, match=r"OBJECT_MASK_THRESHOLD 0.5, not 0.9: pass the key"):
+        threshold_args = "MODEL.MASK_FORMER.TEST.OBJECT_MASK_THRESHOLD", 0.9
+        run_cli("learn", first_path, *args, "SOLVER.MAX_ITER", 60, *threshold_args)
+
+
+def test_update_on_tiles_prints_the_scores_of_evaluate(
+    trained_run, synthetic_dataset, run_cli, tmp_path
+):
+    first_path = trained_run.get_final_checkpoint_path(2)
+    args = "--data", synthetic_dataset[0], "--val", synthetic_dataset[1], "--out", tmp_path / "run"
+    args += "--tile", 32, "SOLVER.MAX_ITER", 10
+    rows = get_table_rows(run_cli("learn", first_path, *args, "--update", "sky"))
+    for column, path in enumerate([first_path, tmp_path / "run" / "step3" / "model_final.pth"]):
+        stdout = run_cli(
+            "evaluate", path, "--data", synthetic_dataset[1], "--out", tmp_path, "--json"
+        )
+        for row in json.loads(stdout)["per_class"].values():
+            assert float(rows[row["name"]][column]) == pytest.approx(100 * row["pq"], abs=0.051)
+    with pytest.raises(SystemExit, match="trained from other"):
+        run_cli("learn", first_path, *args, "--update", "grass")
 
 
 def test_update_without_held_out_images_is_rejected(trained_run, run_cli, tmp_path):

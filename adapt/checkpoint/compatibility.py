@@ -15,6 +15,11 @@ from adapt.modeling.backbone.vit import has_plain_vit
 from adapt.steps import MULTI_HEAD_ARCHITECTURE, read_steps
 
 _BASE_STEP_KEYS = ("CONT.TASK", "CONT.MODE", "CONT.BASE_ITERS")  # the CONT keys of step 0
+_PREFIX_BY_BACKBONE = {
+    "FoldedResNet": "MODEL.RESNETS.",
+    "Swin": "MODEL.SWIN.",
+    "Timm": "MODEL.TIMM.",
+}
 _PIXEL_DECODER_KEYS = (
     "MODEL.SEM_SEG_HEAD.",
     "MODEL.MASK_FORMER.HIDDEN_DIM",
@@ -29,8 +34,16 @@ def get_default_device_config() -> dict[str, Any]:
 
 def get_trunk_config(cfg: CfgNode) -> dict[str, Any]:
     """Return the architecture of what all heads share. On a ViT, that is the backbone alone."""
-    prefixes = () if has_plain_vit(cfg) else _PIXEL_DECODER_KEYS
-    return select_scope(cfg, Scope.BACKBONE) | select_config_values(cfg, prefixes)
+    name = cfg.MODEL.BACKBONE.NAME
+    unused_prefixes = tuple(
+        prefix for other, prefix in _PREFIX_BY_BACKBONE.items() if other != name
+    )
+    values = {
+        key: value
+        for key, value in select_scope(cfg, Scope.BACKBONE).items()
+        if not (name in _PREFIX_BY_BACKBONE and key.startswith(unused_prefixes))
+    }
+    return values | select_config_values(cfg, () if has_plain_vit(cfg) else _PIXEL_DECODER_KEYS)
 
 
 def get_training_config(cfg: CfgNode) -> dict[str, Any]:

@@ -15,7 +15,12 @@ from torch import Tensor
 
 from adapt.checkpoint.integrity import validate_contents, verify_archive
 from adapt.checkpoint.migration import FORMAT_VERSION, migrate_contents
-from adapt.checkpoint.starter import STARTER_DIRECTORY, download_backbone, find_starter_model
+from adapt.checkpoint.starter import (
+    STARTER_DIRECTORY,
+    download_backbone,
+    find_starter_model,
+    is_starter_model,
+)
 from adapt.checkpoint.tensor_files import compute_weights_digest, load_tensors
 from adapt.config import get_config, select_config_values
 from adapt.errors import InputError
@@ -72,7 +77,7 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
     if (version := contents["format_version"]) not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{path} has format {version}; this release reads 1 to {FORMAT_VERSION}")
     validate_contents(path, contents)
-    if path.resolve().parent == STARTER_DIRECTORY:  # no other file may cause a download
+    if is_starter_model(path):  # no other file may cause a download
         contents["model"] |= download_backbone(contents)
     if compute_weights_digest(contents["model"]) != contents["digest"]:
         raise InputError(f"{path} is corrupt or was edited: its weights do not match its digest")
@@ -100,8 +105,8 @@ def check_output_path(path: Path, command: str, sources: Mapping[str, str]) -> N
 
 def get_weights_uri(checkpoint: Checkpoint) -> str:
     """Return the MODEL.WEIGHTS from which Detectron2's checkpointer loads all of `checkpoint`."""
-    is_starter = checkpoint.path.resolve().parent == STARTER_DIRECTORY
-    return STARTER_URI_PREFIX + checkpoint.path.stem if is_starter else str(checkpoint.path)
+    path = checkpoint.path
+    return STARTER_URI_PREFIX + path.stem if is_starter_model(path) else str(path)
 
 
 class _StarterHandler(PathHandler):

@@ -20,6 +20,10 @@ def find_starter_model(name: Path) -> Path | None:
     return None if name.is_file() else paths.get(name)
 
 
+def is_starter_model(path: Path) -> bool:
+    return path.resolve().parent == STARTER_DIRECTORY
+
+
 def has_starter_backbone(weights: Mapping[str, Tensor]) -> bool:
     """Return whether a checkpoint's `weights` include the backbone of `STARTER_PATH`."""
     backbone = {key: tensor for key, tensor in weights.items() if key.startswith(BACKBONE_PREFIX)}

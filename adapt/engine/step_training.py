@@ -34,6 +34,7 @@ from adapt.utils.env import describe_device
 
 logger = logging.getLogger(__name__)
 INITIAL_WEIGHTS_KEY = "starting weights"  # stored in checkpoints and results
+UPDATED_CLASSES_KEY = "updated classes"
 
 
 def train_continual_step(
@@ -58,6 +59,12 @@ def train_continual_step(
     fingerprint = Fingerprint(step_dataset.dataset, step_dataset.image_indices)
     initial_digest = initial_checkpoint.digest if initial_checkpoint else ""
     sources = fingerprint.compute_digests() | {INITIAL_WEIGHTS_KEY: initial_digest}
+    # MODEL.CLASSES has only a step's new classes.
+    updated_labels = step_dataset.current_labels[
+        step_dataset.current_labels < step_dataset.class_offset
+    ]
+    if len(updated_labels):
+        sources[UPDATED_CLASSES_KEY] = str(updated_labels.tolist())
     existing_paths = (path for path in (final_path, last_path) if path.exists())
     if resume_checkpoint := next(map(load_checkpoint, existing_paths), None):
         if not resume:
@@ -69,6 +76,8 @@ def train_continual_step(
         is_same_source = {
             LABELS_KEY: fingerprint.matches_digests(stored_sources, run.invalid_files_path),
             INITIAL_WEIGHTS_KEY: stored_sources.get(INITIAL_WEIGHTS_KEY) == initial_digest,
+            UPDATED_CLASSES_KEY: stored_sources.get(UPDATED_CLASSES_KEY)
+            == sources.get(UPDATED_CLASSES_KEY),
         }
         check_resumable(resume_checkpoint, cfg, is_same_source)
         if resume_checkpoint.trainer is None:

@@ -16,6 +16,7 @@ from adapt.errors import InputError
 from adapt.inference.predictor import Predictor
 from adapt.modeling.inputs import SIZE_DIVISIBILITY
 from adapt.modeling.segmenter import QueryBatch, Segmenter
+from adapt.steps import list_tile_sizes, read_steps
 from adapt.utils.file_io import open_atomic
 from adapt.utils.output_files import check_replaceable
 
@@ -52,6 +53,12 @@ def export_onnx(checkpoint_path: Path, output_path: Path) -> float:
     # A graph has fixed outputs, so it runs every head.
     settings = {"MODEL.DEVICE": "cpu", "CONT.ADAPT_PLUS.ROUTING_THRESHOLD": 0.0}
     predictor = Predictor(checkpoint_path, settings)
+    tile_size, *other_tile_sizes = list_tile_sizes(read_steps(predictor.cfg))
+    if other_tile_sizes:
+        raise InputError(
+            f"the heads of {checkpoint_path} differ in their tile sizes, but a graph has one "
+            "input; split the model with `adapt classes --remove`, and export each part"
+        )
     wrapper = ONNXExportWrapper(predictor.model).eval().requires_grad_(False)
     for name in ("torch.onnx", "torch.fx.experimental.symbolic_shapes", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -75,6 +82,7 @@ def export_onnx(checkpoint_path: Path, output_path: Path) -> float:
     metadata = {
         "classes": predictor.classes,
         "short_side": predictor.cfg.INPUT.MIN_SIZE_TEST,
+        "tile_size": tile_size,
         "longest_side": predictor.cfg.INPUT.MAX_SIZE_TEST,
         "score_threshold": min(score_thresholds),
         "overlap_threshold": min(overlap_thresholds),

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import reduce
 from itertools import batched, groupby
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, Self, overload
 
 import numpy as np
+from detectron2.config import CfgNode
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -24,6 +26,7 @@ from adapt.engine.build import load_model
 from adapt.errors import InputError
 from adapt.inference.outputs import VOID_CATEGORY_ID, Instance, Segment, Segmentation
 from adapt.inference.stitching import overlay_results, stitch_tiles
+from adapt.modeling.segmenter import Segmenter
 from adapt.steps import (
     SizeLimits,
     get_size_limits,
@@ -70,21 +73,24 @@ class Predictor:
             check_tile_size(tile_size)
             overrides["INPUT.TILE_SIZE"] = tile_size
         overrides["MODEL.WEIGHTS"] = get_weights_uri(loaded_checkpoint)
-        self.cfg = override_config(loaded_checkpoint.cfg, overrides, "the settings")
+        cfg = override_config(loaded_checkpoint.cfg, overrides, "the settings")
+        check_tile_config(cfg)
+        self._set_model(cfg, load_model(replace(loaded_checkpoint, cfg=cfg)))
+
+    @classmethod
+    def from_model(cls, cfg: CfgNode, model: Segmenter) -> Self:
+        """Return a predictor of a `model` in eval mode, which was built from `cfg`."""
+        predictor = cls.__new__(cls)
+        predictor._set_model(cfg, model)
+        return predictor
+
+    def _set_model(self, cfg: CfgNode, model: Segmenter) -> None:
+        self.cfg, self.model, steps = cfg.clone(), model, read_steps(cfg)
         self.cfg.defrost()  # it is the caller's, and the model does not read it again
-        steps = read_steps(self.cfg)
+        self.classes: list[Category] = list_categories(cfg)
         self._head_limits, self._tile_sizes = list_size_limits(steps), list_tile_sizes(steps)
         self.uses_tiles = any(self._tile_sizes)
         self.max_pixels = MAX_TILED_PIXELS if self.uses_tiles else MAX_PIXELS
-        for size in filter(None, self._tile_sizes):
-            check_tile_size(size)
-            if self.cfg.MODEL.MASK_FORMER.TEST.INSTANCE_ON:
-                raise InputError(
-                    "with tiles, MODEL.MASK_FORMER.TEST.INSTANCE_ON must be False; "
-                    "INPUT.TILE_SIZE 0 turns a model's own tiles off"
-                )
-        self.model = load_model(loaded_checkpoint, overrides)
-        self.classes: list[Category] = list_categories(self.cfg)
 
     @overload
     def __call__(self, images: ImageLike) -> Segmentation: ...  # type: ignore[overload-overlap]
@@ -150,6 +156,17 @@ class Predictor:
                 Instance(c["name"], c["id"], d["score"], d["segmentation"]) for c, d in pairs
             ]
         return Segmentation(image, id_map, segments, semantic, instances)
+
+
+def check_tile_config(cfg: CfgNode) -> None:
+    """Raise `InputError` if a head of `cfg` has tiles that `Predictor` cannot segment."""
+    for tile_size in filter(None, list_tile_sizes(read_steps(cfg))):
+        check_tile_size(tile_size)
+        if cfg.MODEL.MASK_FORMER.TEST.INSTANCE_ON:
+            raise InputError(
+                "with tiles, MODEL.MASK_FORMER.TEST.INSTANCE_ON must be False; "
+                "INPUT.TILE_SIZE 0 turns a model's own tiles off"
+            )
 
 
 def _load_image(image: ImageLike, max_pixels: int) -> RGBImage:

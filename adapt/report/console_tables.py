@@ -55,7 +55,9 @@ def format_learn_result(
     """Format per-class held-out PQ before and after one step, omitting classes without a PQ."""
     previous_pq = {row["name"]: row["pq"] for row in rows_before}
     rows: list[list[Any]] = []
-    for title, is_new in (("new classes", True), ("old classes", False)):
+    is_update = any(name in previous_pq for name in new_class_names)
+    titles = ("trained classes", "other classes") if is_update else ("new classes", "old classes")
+    for title, is_new in zip(titles, (True, False), strict=True):
         group_rows = [
             [row["name"], previous_pq.get(row["name"]), row["pq"]]
             for row in rows_after

@@ -129,6 +129,11 @@ def _join_copies(copies: Sequence[StoredHead], replaced_outputs: Container[int])
     classes = []
     versions_by_output = zip(*(list_head_classes(copy.steps) for copy in copies), strict=True)
     for output, versions in enumerate(versions_by_output):
+        if len(names := sorted({v.category["name"] for v in versions if not v.is_removed})) > 1:
+            raise InputError(
+                f"the models share a head, in which one class is named both {names[0]!r} and "
+                f"{names[1]!r}; give it one name with `adapt classes --rename`"
+            )
         trained = min(versions, key=lambda version: version.is_removed)
         classes.append(replace(trained, is_removed=True) if output in replaced_outputs else trained)
     return _replace_classes(copies[0], classes)
@@ -157,6 +162,8 @@ def _check_same_trunk(
     first: Checkpoint, first_trunk: Weights, other: Checkpoint, other_trunk: Weights
 ) -> None:
     first_values, other_values = get_trunk_config(first.cfg), get_trunk_config(other.cfg)
+    for values in (first_values, other_values):  # a tag after the dot names only the weights
+        values["MODEL.TIMM.NAME"] = values.get("MODEL.TIMM.NAME", "").partition(".")[0]
     causes = [
         f"{key} is {value!r} and {other_values[key]!r}"
         for key, value in first_values.items()

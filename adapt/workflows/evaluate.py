@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from detectron2.evaluation import DatasetEvaluators
 
 from adapt.data.dataset import PanopticDataset
@@ -20,13 +19,9 @@ from adapt.evaluation.error_analysis import ErrorEvaluator
 from adapt.evaluation.evaluator import PanopticEvaluator
 from adapt.evaluation.pq import METRICS
 from adapt.evaluation.semantic_instance import InstanceEvaluator, SemanticEvaluator
-from adapt.inference.outputs import Segmentation
-from adapt.inference.predict_files import get_num_io_threads
 from adapt.inference.predictor import Predictor
+from adapt.inference.scoring import score_predictions
 from adapt.utils.env import describe_device
-from adapt.utils.image_io import find_indices, read_image
-from adapt.utils.progress import create_progress_bar
-from adapt.utils.threads import map_in_threads
 
 logger = logging.getLogger(__name__)
 
@@ -65,14 +60,14 @@ def evaluate_checkpoint(
         logger.info(
             "Evaluating %d images on %s", len(dataset), describe_device(predictor.model.device)
         )
-        results = _score_predictions(predictor, dataset, Path(directory, "inference"))
+        results = _evaluate_predictor(predictor, dataset, Path(directory, "inference"))
     class_names = [category["name"] for category in classes]
     return EvaluationResult(
         _convert_scores(results), class_names, results["confusion"], results["worst_images"]
     )
 
 
-def _score_predictions(
+def _evaluate_predictor(
     predictor: Predictor, dataset: PanopticDataset, output_directory: Path
 ) -> dict[str, Any]:
     classes_by_step = [predictor.classes]
@@ -83,35 +78,7 @@ def _score_predictions(
     ]
     if predictor.model.instance_on:
         evaluators.append(InstanceEvaluator(dataset, classes_by_step))
-    evaluator = DatasetEvaluators(evaluators)
-    evaluator.reset()
-    labels = {category["id"]: label for label, category in enumerate(predictor.classes)}
-
-    def process_result(pair: tuple[int | str, Segmentation]) -> None:
-        image_id, result = pair
-        evaluator.process([{"image_id": image_id}], [_convert_result(result, labels)])
-
-    num_threads = get_num_io_threads(predictor)
-    images = map_in_threads(read_image, dataset.list_image_paths(), num_threads)
-    image_ids = create_progress_bar(dataset.image_ids, "evaluating")
-    pairs = zip(image_ids, predictor.stream(images), strict=True)
-    for _ in map_in_threads(process_result, pairs, min(1, num_threads)):  # they add up in order
-        pass
-    return dict(evaluator.evaluate())
-
-
-def _convert_result(result: Segmentation, labels: Mapping[int, int]) -> dict[str, Any]:
-    """Return `result` as a model's output, which has the `labels` of its category ids."""
-    segments_info = [{"id": s.id, "category_id": labels[s.category_id]} for s in result.segments]
-    output: dict[str, Any] = {"panoptic_seg": (torch.from_numpy(result.ids), segments_info)}
-    if result.semantic is not None:
-        class_map = find_indices(result.semantic, np.array(list(labels)))
-        output["class_map"] = torch.from_numpy(class_map)
-    output["detections"] = [
-        vars(instance) | {"category_id": labels[instance.category_id]}
-        for instance in result.instances or ()
-    ]
-    return output
+    return score_predictions(predictor, dataset, DatasetEvaluators(evaluators))
 
 
 def _convert_scores(results: Mapping[str, Any]) -> dict[str, Any]:

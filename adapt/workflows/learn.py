@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from detectron2.config import CfgNode
 
 from adapt.categories import Category
-from adapt.checkpoint.compatibility import check_previous_checkpoint
+from adapt.checkpoint.compatibility import check_config_matches, check_previous_checkpoint
 from adapt.checkpoint.heads import StoredHead, split_heads
 from adapt.checkpoint.serialization import Checkpoint, load_checkpoint
 from adapt.config import parse_overrides, replace_config_values, select_scope
@@ -22,9 +22,9 @@ from adapt.data.labels.tiling import write_tiled_dataset
 from adapt.data.step_dataset import StepDataset
 from adapt.engine.initialization import StepInputs
 from adapt.engine.planning import plan_step
-from adapt.engine.step_evaluation import StepEvaluator
 from adapt.engine.step_training import train_continual_step
 from adapt.errors import InputError
+from adapt.inference.scoring import PredictorEvaluator
 from adapt.run_directory import WEIGHTS_KEY, RunDirectory
 from adapt.steps import get_size_limits, list_categories, read_steps
 from adapt.workflows.learn_config import (
@@ -44,6 +44,7 @@ from adapt.workflows.learn_update import UpdateSelector
 from adapt.workflows.run_context import lock_run_directory, log_to_step_file
 
 logger = logging.getLogger(__name__)
+_INFERENCE_HINT = "pass the key to evaluate or predict with --set, or choose a different --out"
 
 
 class LearnResult(NamedTuple):
@@ -68,8 +69,8 @@ def learn_classes(
 
     Without `checkpoint_path`, train a base model. Without `val_source`, use the source's own
     validation split, or hold out a part of the training images. Annotations of previous classes
-    only measure forgetting, unless they are in `update_names`. With `tile_size`, both splits are
-    cut into tiles at full resolution. `write_label_page` runs before training.
+    only measure forgetting, unless they are in `update_names`. With `tile_size`, the step trains
+    on tiles at full resolution. `write_label_page` runs before training.
     """
     values = parse_overrides(overrides)
     check_overrides(values, checkpoint_path)
@@ -88,6 +89,8 @@ def learn_classes(
         "DATASETS.TEST": [str((val_source or train_source).path)],
         "OUTPUT_DIR": str(output_directory),
     }
+    if tile_size is None:  # a head that starts from a head of tiles has its scale
+        tile_size = values.get("INPUT.TILE_SIZE", cfg.INPUT.TILE_SIZE) or None
     cfg = replace_config_values(cfg, get_size_config(tile_size, values) | values | run_values)
     if previous:
         check_previous_checkpoint(previous, cfg, classes_by_step)
@@ -99,13 +102,12 @@ def learn_classes(
         )
         new_classes = train_dataset.categories[len(previous_classes) :]
         if val_source:
-            splits = (
-                train_dataset,
-                _load_val_dataset(val_source, label_directory, train_dataset, new_classes),
-            )
+            val_dataset = _load_val_dataset(val_source, label_directory, train_dataset, new_classes)
         else:
-            splits = split_train_val(train_dataset, cfg.SEED)
-        train_dataset, val_dataset = _cut_into_tiles(*splits, tile_size, label_directory)
+            train_dataset, val_dataset = split_train_val(train_dataset, cfg.SEED)
+        train_dataset, val_tiles = _cut_into_tiles(
+            train_dataset, val_dataset, tile_size, label_directory
+        )
         logger.info(
             "Training on %d labelled images, evaluating on %d", len(train_dataset), len(val_dataset)
         )
@@ -116,13 +118,13 @@ def learn_classes(
         )
         cfg = replace_config_values(cfg, get_schedule(cfg, step_dataset, values))
         if write_label_page:
-            summaries = summarize_step(step, step_dataset, val_dataset, get_size_limits(cfg))
+            summaries = summarize_step(step, step_dataset, val_tiles, get_size_limits(cfg))
             write_label_page(run.get_step_directory(step), summaries)
         cfg = plan_step(cfg, previous_steps, step_dataset)
 
         evaluator, initial_results = None, []
         if len(val_dataset):  # before training, so that invalid input fails early
-            evaluator = StepEvaluator(cfg, val_dataset, run.get_inference_directory(step))
+            evaluator = PredictorEvaluator(cfg, val_dataset, run.get_inference_directory(step))
             if previous:
                 initial_results = _evaluate_previous_model(cfg, run, previous, val_dataset)
         selector = None
@@ -130,11 +132,13 @@ def learn_classes(
             selector = UpdateSelector(val_dataset, updated_classes, initial_results)
         inputs = StepInputs(step_dataset, initial_checkpoint, source_head)
         checkpoint = train_continual_step(cfg, run, inputs, evaluator, True, selector)
+        # A finished step is reused, and the scores must be those of its file.
+        inference_values = select_scope(read_steps(cfg)[-1].cfg, Scope.INFERENCE)
+        check_config_matches(checkpoint, inference_values, _INFERENCE_HINT)
         final_results = []
         if evaluator:
-            final_results = evaluator.evaluate_and_save(checkpoint, run, reuse_result=True)[
-                "per_class"
-            ]
+            entry = evaluator.evaluate_and_save(checkpoint, run, reuse_result=True)
+            final_results = entry["per_class"]
 
     trained_classes = [*updated_classes, *new_classes]
     val_description = (
@@ -225,7 +229,7 @@ def _evaluate_previous_model(
     run_values = select_scope(cfg, Scope.RUN)
     previous_cfg = replace_config_values(checkpoint.cfg, run_values)
     output_directory = run.get_step_directory(cfg.CONT.TASK) / "inference_before"
-    evaluator = StepEvaluator(previous_cfg, val_dataset, output_directory)
+    evaluator = PredictorEvaluator(previous_cfg, val_dataset, output_directory)
     results: list[dict[str, Any]] = evaluator(evaluator.build_model(checkpoint))["per_class"]
     return results
 

@@ -40,6 +40,7 @@ DEFAULT_METHOD = "adapt_plus"  # the only one that retains classes absent from a
 # A head that starts from another keeps these keys too, since they suit its trunk.
 _INHERITED_KEYS = (
     "INPUT.IMAGE_SIZE",
+    "INPUT.TILE_SIZE",
     "INPUT.MIN_",
     "INPUT.MAX_",
     "MODEL.VIT.",
@@ -67,6 +68,8 @@ def check_overrides(overrides: Mapping[str, Any], checkpoint_path: Path | None) 
         hint = next((text for keys, text in _DERIVED_KEYS.items() if key.startswith(keys)), None)
         if checkpoint_path and key == "MODEL.BACKBONE.WEIGHTS":
             hint = f"the backbone's weights come from {checkpoint_path}"
+        if checkpoint_path and key == "MODEL.VIT.FROZEN" and not value and adds_head(overrides):
+            raise InputError(f"adapt learn does not take {key} False: earlier heads share the ViT")
         if hint and value:
             raise InputError(f"adapt learn does not take {key} {value}: {hint}")
 

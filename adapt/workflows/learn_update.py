@@ -14,8 +14,8 @@ from detectron2.config import CfgNode
 from adapt.categories import Category
 from adapt.checkpoint.serialization import Checkpoint
 from adapt.data.dataset import PanopticDataset
-from adapt.engine.step_evaluation import StepEvaluator
 from adapt.errors import InputError
+from adapt.inference.scoring import PredictorEvaluator
 from adapt.steps import TrainedClass, read_steps, write_steps
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class UpdateSelector:
 
     def _compute_scores(self, checkpoint: Checkpoint, cfg: CfgNode) -> Scores:
         with tempfile.TemporaryDirectory() as directory:
-            evaluator = StepEvaluator(cfg, self.val_dataset, Path(directory))
+            evaluator = PredictorEvaluator(cfg, self.val_dataset, Path(directory))
             results = evaluator(evaluator.build_model(replace(checkpoint, cfg=cfg)))
         return _select_scores(results["per_class"])
 

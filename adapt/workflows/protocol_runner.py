@@ -16,7 +16,7 @@ from adapt.checkpoint.compatibility import (
     get_training_config,
 )
 from adapt.checkpoint.serialization import Checkpoint, load_checkpoint, save_checkpoint
-from adapt.checkpoint.starter import STARTER_DIRECTORY
+from adapt.checkpoint.starter import is_starter_model
 from adapt.config import (
     load_config,
     replace_config_values,
@@ -50,16 +50,16 @@ def run_protocol_step(
 ) -> RunDirectory:
     """Train and evaluate the step that a config file describes."""
     cfg = load_config(config_path, overrides)
-    # An earlier step's head predicts under that step's config, if the protocol has one.
-    directory = resolve_config_path(config_path).parent
-    earlier_paths = (directory / f"step{step}.yaml" for step in range(cfg.CONT.TASK))
-    configs = [load_config(p, overrides) if p.is_file() else cfg for p in earlier_paths] + [cfg]
     run = RunDirectory(Path(cfg.OUTPUT_DIR))
     with lock_run_directory(run):
         if eval_only:
-            _evaluate_step(configs, run, Path(config_path))
+            # An earlier step's head predicts under that step's config, if the protocol has one.
+            directory = resolve_config_path(config_path).parent
+            paths = (directory / f"step{step}.yaml" for step in range(cfg.CONT.TASK))
+            configs = [load_config(path, overrides) if path.is_file() else cfg for path in paths]
+            _evaluate_step([*configs, cfg], run, Path(config_path))
         else:
-            _train_step(configs, run, Path(config_path), resume)
+            _train_step([cfg], run, Path(config_path), resume)
     return run
 
 
@@ -144,8 +144,11 @@ def load_val_dataset(cfg: CfgNode) -> PanopticDataset:
 def _train_step(
     configs: Sequence[CfgNode], run: RunDirectory, config_path: Path, resume: bool
 ) -> None:
-    """Train and evaluate the last of `configs`, which has the config of each step up to it."""
-    cfg, step = configs[-1], len(configs) - 1
+    """Train and evaluate the last of `configs`.
+
+    Any others are those of the earlier steps, whose heads then take their inference keys.
+    """
+    cfg, step = configs[-1], configs[-1].CONT.TASK
     initial_checkpoint = None
     if step:
         if cfg.MODEL.WEIGHTS:
@@ -159,7 +162,9 @@ def _train_step(
     if initial_checkpoint:
         check_previous_checkpoint(initial_checkpoint, cfg, classes_by_step[: max(step, 1)])
     previous_steps = read_steps(initial_checkpoint.cfg)[:step] if initial_checkpoint else []
-    cfg = apply_run_configs(plan_step(cfg, previous_steps, step_dataset), configs)
+    cfg = plan_step(cfg, previous_steps, step_dataset)
+    if len(configs) > 1:
+        cfg = apply_run_configs(cfg, configs)
     evaluator = StepEvaluator(cfg, load_val_dataset(cfg), run.get_inference_directory(step))
     with log_to_step_file(run, step):
         _validate_step_labels(step_dataset, classes_by_step[-1])
@@ -205,7 +210,7 @@ def _import_checkpoint(
     comm.synchronize()
     if comm.is_main_process() and not final_path.exists():
         run.delete_results_from(step)
-        if checkpoint.path.parent == STARTER_DIRECTORY:  # that file lacks the backbone
+        if is_starter_model(checkpoint.path):  # that file lacks the backbone
             save_checkpoint(final_path, checkpoint.cfg, checkpoint.weights, checkpoint.sources)
         else:
             with open_atomic(final_path) as stream:

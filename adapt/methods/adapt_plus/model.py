@@ -35,6 +35,7 @@ from adapt.modeling.backbone.build import build_backbone
 from adapt.modeling.backbone.vit import ViTBackbone
 from adapt.modeling.inputs import BatchedInputs, get_image_sizes
 from adapt.modeling.mask2former import build_pixel_decoder
+from adapt.modeling.recipes import RECIPES
 from adapt.modeling.segmenter import QueryBatch, Segmenter
 from adapt.modeling.state_dict import load_state_dict_strict, strip_prefix
 from adapt.ops.lazy_masks import LazyMaskBatch
@@ -44,6 +45,7 @@ from adapt.steps import (
     get_size_limits,
     group_heads,
     list_head_labels,
+    predicts_any_class,
     read_steps,
 )
 from adapt.structures import ImageSizes
@@ -92,7 +94,9 @@ class MultiHeadMask2Former(Segmenter):
         self.discriminant: PooledDiscriminant | None = None
         self.has_statistics = [False] * len(heads)
         self.active_indices = [
-            index for index, settings in enumerate(head_settings) if {*settings.labels} - {None}
+            index
+            for index, settings in enumerate(head_settings)
+            if predicts_any_class(settings.labels)
         ]
         labels = [-1 if i is None else i for settings in head_settings for i in settings.labels]
         matrices = (torch.tensor(labels)[:, None] == torch.arange(len(self.is_thing))).float()
@@ -124,14 +128,15 @@ class MultiHeadMask2Former(Segmenter):
         pixel_decoder = None if is_vit else build_pixel_decoder(cfg, backbone)
         heads, head_settings, labels_by_head = [], [], list_head_labels(cfg)
         # A head that is alone predicts exactly as it does in a model of its own.
-        is_fused = sum(bool({*labels} - {None}) for labels in labels_by_head) > 1
+        is_fused = sum(map(predicts_any_class, labels_by_head)) > 1
         for steps, labels in zip(group_heads(read_steps(cfg)), labels_by_head, strict=True):
             head_cfg = get_head_config(steps)
             head = get_model_class(head_cfg)(
                 head_cfg, backbone=backbone, pixel_decoder=pixel_decoder
             )
             head.remove_teacher()
-            if is_fused and len(steps) == 1 and not has_custom_base_step(head_cfg):
+            is_plain = len(steps) == 1 and not has_custom_base_step(head_cfg)
+            if is_fused and is_plain and head.decoder.recipe is RECIPES["stock"]:
                 head.vote_iou = head_cfg.CONT.VOTE_IOU or AdaptPlus.vote_iou
             corrects_masks = is_fused and head_cfg.CONT.ADAPT_PLUS.MASK_CORRECTION
             heads.append(head)
