@@ -11,12 +11,14 @@ from torchvision.ops import box_convert, generalized_box_iou
 from adapt import Predictor
 from adapt.checkpoint.serialization import load_checkpoint
 from adapt.config import get_config, load_config, load_preset_overrides
-from adapt.methods import SimCIS
+from adapt.continual import Lesson
+from adapt.methods import BalConpas, SimCIS
 from adapt.methods.balconpas import backtrace_loss, balanced_class_loss, select_proportional_images
 from adapt.methods.simcis.boxes import compute_target_boxes, giou_loss
 from adapt.methods.simcis.decoder import SelectionDecoder, SelectionOutputs, compute_scores
 from adapt.methods.simcis.losses import focal_loss, selection_loss
-from adapt.structures import Target, TargetBatch
+from adapt.modeling.criterion import Criterion
+from adapt.structures import PixelDecoderOutput, QueryOutputs, QueryPredictions, Target, TargetBatch
 from adapt.workflows.protocol_runner import run_protocol
 
 
@@ -28,6 +30,23 @@ def test_backtrace_loss_averages_selected_queries_and_sums_layers():
     student = torch.tensor([[1.0, 3.0], [2.0, 2.0], [9.0, 9.0]]).expand(2, 1, 3, 2)
     loss = backtrace_loss(student, torch.zeros(2, 1, 3, 2), torch.tensor([[True, True, False]]))
     assert loss == pytest.approx(2 * (5 + 4) / 2)
+
+
+@pytest.mark.parametrize("is_replayed", [False, True])
+def test_balconpas_distils_queries_that_match_an_old_class(is_replayed):
+    cfg = get_config({"CONT.BALCONPAS.MEMORY_IMAGES": 1, "MODEL.MASK_FORMER.TRAIN_NUM_POINTS": 16})
+    # The queries predict the old class, the new class and "no object", with equal masks.
+    class_logits, embeddings = 20 * torch.eye(3)[None, None], torch.zeros(1, 1, 3, 4)
+    query_features = torch.tensor([2.0, 7, 9]).view(1, 1, 3, 1)
+    student = QueryOutputs(class_logits, embeddings, query_features)
+    lesson = Lesson(
+        PixelDecoderOutput((), torch.zeros(1, 2, 2, 4)),
+        TargetBatch.from_list([Target(torch.tensor([[1, 2]] * 2).short(), torch.tensor([0, 1]))]),
+        QueryPredictions(torch.full((1, 3, 2), 0.5), embeddings[0]),
+        teacher_outputs=student._replace(query_features=torch.zeros_like(query_features)),
+        is_replayed=torch.tensor([is_replayed]),
+    )
+    assert BalConpas(cfg).losses(Criterion(cfg), lesson, student)["loss_kd"] == 5 * 2**2
 
 
 def test_balanced_loss_moves_no_object_weight_off_replayed_images():

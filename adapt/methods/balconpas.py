@@ -120,13 +120,13 @@ class BalConpas(PseudoLabelling):
             logits, weights = student.class_logits[-len(match.labels) :], criterion.weights
             loss = balanced_class_loss(logits, match.labels, lesson.is_replayed, weights.no_object)
             losses["loss_ce"] = weights.classification * loss
+        # An old class's target is a pseudo-label or, on a replayed image, a stored label.
         is_old_class = match.labels[-1] < lesson.teacher_scores.shape[-1] - 1
-        is_pseudo_label = is_old_class & ~lesson.is_replayed[:, None]
         assert (
             student.query_features is not None and lesson.teacher_outputs.query_features is not None
         )
         features = student.query_features, lesson.teacher_outputs.query_features
-        return losses | {"loss_kd": self.kd_weight * backtrace_loss(*features, is_pseudo_label)}
+        return losses | {"loss_kd": self.kd_weight * backtrace_loss(*features, is_old_class)}
 
 
 def backtrace_loss(student: Tensor, teacher: Tensor, is_selected: Tensor) -> Tensor:
