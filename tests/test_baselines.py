@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from adapt.checkpoint.serialization import load_checkpoint
-from adapt.config import get_config
+from adapt.config import get_config, load_config, load_preset_overrides
 from adapt.continual.distillation import adaptive_distillation_loss, unbiased_distillation_loss
+from adapt.data.builtin import get_model_classes
 from adapt.data.dataset import load_panoptic_dataset
 from adapt.data.dataset_mapper import build_inference_input
 from adapt.engine.build import build_model
@@ -98,3 +99,20 @@ def test_teacher_has_separate_trunk_only_if_student_trunk_trains(
     )
     assert has_same_features != has_teacher_trunk
     assert model(batch)[loss_name] > 0
+
+
+@pytest.mark.parametrize(
+    ("protocol", "expected"),
+    [
+        ("ade20k/100-50", 5),
+        ("ade20k_semantic/100-50", 0.5),
+        ("ade20k/100-10", 10),
+        ("ade20k_semantic/100-5", 10),
+    ],
+)
+def test_comformer_defaults_to_published_weight_of_protocol(protocol, expected):
+    cfg = load_config(f"{protocol}/step1.yaml", load_preset_overrides("comformer"))
+    cfg.MODEL.CLASSES = get_model_classes(cfg)
+    assert CoMFormer(cfg).kd_weight == expected
+    cfg.CONT.DIST.KD_WEIGHT = 3
+    assert CoMFormer(cfg).kd_weight == 3

@@ -4,11 +4,7 @@ variants:
   finetune: {presets: [comformer], keys: {CONT.METHOD: finetune}}
   mib: {presets: [comformer], keys: {CONT.METHOD: mib}}
   plop: {presets: [comformer], keys: {CONT.METHOD: plop}}
-  comformer:
-    presets: [comformer]
-    keys: {CONT.METHOD: comformer}
-    changes:
-      ade20k/100-50: {CONT.DIST.KD_WEIGHT: 5}
+  comformer: {presets: [comformer], keys: {CONT.METHOD: comformer}}
   eclipse:
     presets: [eclipse]
     changes:
