@@ -52,10 +52,18 @@ CONT:
   BALCONPAS:
     MEMORY_IMAGES: 0 # 300 in BalConpas-R
   SIMCIS:
+    CLASS_WEIGHT: 4.0 # of the focal loss and its matching cost; 2 in the semantic protocols
+    PRIOR_PROBABILITY: 0.01 # a base class's initial score; the published 0.5 needs a long schedule
     VIRTUAL_PER_IMAGE: 1 # virtual queries
-    DISTILL_LAST_LAYER: false # the selection loss also applies to the last layer
+    DISTILL_LAST_LAYER: false # the selection loss also applies to the last layer,
+    LAST_LAYER_TEMPERATURE: 1.0 # with its logits divided by this
     SCORE_THRESHOLD: 0.3 # at inference, on a query's highest sigmoid; 0 in the semantic protocols
     TEACHER_THRESHOLD: 0.35 # on the teacher's highest sigmoid, for pseudo-labels
+    TEACHER_VOTE_IOU: 1.0 # not in SimCIS: VOTE_IOU for pseudo-labels, which a short schedule needs
+    SEMANTIC_PSEUDO_LABELS: false # queries compete by their sigmoid, and a class has one segment
+    # True in a checkpoint of format version 1 or 2: anchors are smallest on the finest level, and
+    # voting ignores the sigmoids.
+    LEGACY_DECODER: false
   CACHE: # in steps whose trunk is frozen, reuse its and the teacher's outputs; changes the recipe
     VIEWS: 0 # augmented views of each image; 0 is off, and draws a new view every time
     MEMORY_GB: 4.0 # per process; views past it go to a temporary file in the step's directory

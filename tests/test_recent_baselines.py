@@ -15,8 +15,9 @@ from adapt.continual import Lesson
 from adapt.methods import BalConpas, SimCIS
 from adapt.methods.balconpas import backtrace_loss, balanced_class_loss, select_proportional_images
 from adapt.methods.simcis.boxes import compute_target_boxes, giou_loss
-from adapt.methods.simcis.decoder import SelectionDecoder, SelectionOutputs, compute_scores
+from adapt.methods.simcis.decoder import SelectionDecoder, SelectionOutputs
 from adapt.methods.simcis.losses import focal_loss, selection_loss
+from adapt.methods.simcis.scores import compute_scores
 from adapt.modeling.criterion import Criterion
 from adapt.structures import PixelDecoderOutput, QueryOutputs, QueryPredictions, Target, TargetBatch
 from adapt.workflows.protocol_runner import run_protocol
@@ -137,6 +138,7 @@ def test_simcis_learns_and_retains_classes(make_overrides, synthetic_dataset, tm
         *("CONT.METHOD", "simcis", "CONT.SIMCIS.DISTILL_LAST_LAYER", True, "CONT.LR_FACTOR", 0.1),
         *("SOLVER.MAX_ITER", 0, "CONT.BASE_ITERS", 200, "CONT.ITERS_PER_CLASS", 5),
         *("CONT.SIMCIS.SCORE_THRESHOLD", 0.2, "MODEL.MASK_FORMER.TEST.OBJECT_MASK_THRESHOLD", 0.0),
+        *("CONT.SIMCIS.TEACHER_VOTE_IOU", 0.5, "CONT.SIMCIS.SEMANTIC_PSEUDO_LABELS", True),
         *("SOLVER.BASE_LR", 0.002, "SOLVER.WARMUP_ITERS", 20),
     )
     run = run_protocol("demo", overrides)

@@ -4,7 +4,7 @@ from typing import Any
 
 # Version 2 added config keys and optional tensors to version 1, all with valid defaults.
 # Version 3 adds MODEL.STEPS, whose default describes the single head of earlier versions. It also
-# gives the name adapt_plus to a method with a head for each step.
+# gives the name adapt_plus to a method with a head for each step, and changes SimCIS's decoder.
 FORMAT_VERSION = 3
 
 _SHARED_STUDENT_KEYS = (
@@ -24,6 +24,8 @@ def migrate_contents(contents: dict[str, Any]) -> dict[str, Any]:
         return contents
     stored_config, weights = contents["config"], contents["model"]
     config = {key: value for key, value in stored_config.items() if key not in _REMOVED_KEYS}
+    if "simcis" in (stored_config.get("CONT.METHOD"), stored_config.get("MODEL.FROZEN_METHOD")):
+        config["CONT.SIMCIS.LEGACY_DECODER"] = True
     if config.get("CONT.METHOD") == "adapt_plus" and len(contents["classes"]) > 1:
         config |= {
             f"CONT.SHARED_STUDENT.{key.rpartition('.')[2]}": (

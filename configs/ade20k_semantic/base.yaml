@@ -8,7 +8,14 @@ INPUT:
   MAX_SIZE_TRAIN: 2048
   MIN_SIZE_TEST: 512
   MAX_SIZE_TEST: 2048
-CONT: {SIMCIS: {SCORE_THRESHOLD: 0.0}} # semantic inference sums over all queries
+CONT:
+  SIMCIS: # its semantic recipe for ADE20K 100-10
+    CLASS_WEIGHT: 2.0
+    DISTILL_LAST_LAYER: true
+    LAST_LAYER_TEMPERATURE: 4.0
+    TEACHER_THRESHOLD: 0.0
+    SEMANTIC_PSEUDO_LABELS: true
+    SCORE_THRESHOLD: 0.0 # semantic inference sums over all queries
 MODEL:
   BACKBONE: {WEIGHTS: timm/resnet101.tv_in1k}
   RESNETS: {DEPTH: 101}

@@ -34,6 +34,10 @@ variants:
     <<: *shared
     keys: # it has its own token loss and query selection, and a short schedule lowers its scores
       CONT: {METHOD: simcis, LR_FACTOR: 0.05}
-      CONT.SIMCIS: {SCORE_THRESHOLD: 0.15, TEACHER_THRESHOLD: 0.2, VIRTUAL_PER_IMAGE: 5}
+      CONT.SIMCIS:
+        SCORE_THRESHOLD: 0.15
+        TEACHER_THRESHOLD: 0.2
+        TEACHER_VOTE_IOU: 0.5
+        VIRTUAL_PER_IMAGE: 5
       MODEL.MASK_FORMER: {TOKEN_CLASS_WEIGHT: 0.0, TEST.OBJECT_MASK_THRESHOLD: 0.0}
   joint: {<<: *shared, protocols: [voc/joint], seeds: [42], keys: {}}

@@ -8,16 +8,19 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from torch import Tensor, nn
 
+from adapt.errors import InputError
 from adapt.methods.simcis.boxes import encode_boxes
+from adapt.methods.simcis.scores import compute_scores, compute_voting_scores
 from adapt.modeling.layers import MLP, Linear
 from adapt.modeling.transformer_decoder import MaskedTransformerDecoder, compute_attention_mask
 from adapt.ops.deformable import get_reference_points
 from adapt.structures import PixelDecoderOutput, QueryPredictions
 
 MASKED_LOGIT = -1e4  # SimCIS has no "no object" class, so that output is constant
-PRIOR_PROBABILITY = 0.01  # the initial score of a class, as the focal loss needs
-SCORE_TEMPERATURE = 0.06
-ANCHOR_SIZE = 0.05  # on the finest level; it doubles with each coarser one
+# The initial score of a later step's class. SimCIS has those outputs from the base step on, and has
+# trained them as negatives.
+ADDED_CLASS_PRIOR = 0.01
+ANCHOR_SIZE = 0.05  # on the coarsest level; it doubles with each finer one
 
 
 class SelectionOutputs(NamedTuple):
@@ -35,11 +38,20 @@ class SelectionOutputs(NamedTuple):
 
 class SelectionDecoder(MaskedTransformerDecoder):
     @configurable
-    def __init__(self, *, score_threshold: float, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        score_threshold: float,
+        prior_probability: float,
+        uses_voting: bool,
+        is_legacy: bool,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         del self.query_feat, self.query_embed
         hidden_dim, self.num_queries = kwargs["hidden_dim"], kwargs["num_queries"]
-        self.score_threshold = score_threshold
+        self.score_threshold, self.is_legacy = score_threshold, is_legacy
+        self.uses_voting_scores = uses_voting and not is_legacy
         self.token_proj = nn.Sequential(Linear(hidden_dim, hidden_dim), nn.LayerNorm(hidden_dim))
         self.box_mlp = MLP(hidden_dim, 4)
         self.position_mlp, self.scale_mlp = (
@@ -48,13 +60,20 @@ class SelectionDecoder(MaskedTransformerDecoder):
         )
         for parameter in self.box_mlp[-1].parameters():
             nn.init.zeros_(parameter)
-        prior_logit = math.log(PRIOR_PROBABILITY / (1 - PRIOR_PROBABILITY))
+        prior_logit = math.log(prior_probability / (1 - prior_probability))
         nn.init.constant_(self.classifier.get_parameter("bias"), prior_logit)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, num_classes: int) -> dict[str, Any]:
-        score_threshold = cfg.CONT.SIMCIS.SCORE_THRESHOLD
-        return super().from_config(cfg, num_classes) | {"score_threshold": score_threshold}
+        simcis_cfg = cfg.CONT.SIMCIS
+        if not 0 < (prior := simcis_cfg.PRIOR_PROBABILITY) < 1:
+            raise InputError(f"CONT.SIMCIS.PRIOR_PROBABILITY must be in (0, 1), not {prior}")
+        return super().from_config(cfg, num_classes) | {
+            "score_threshold": simcis_cfg.SCORE_THRESHOLD,
+            "prior_probability": ADDED_CLASS_PRIOR if len(cfg.MODEL.CLASSES) > 1 else prior,
+            "uses_voting": (cfg.CONT.VOTE_IOU or 1) < 1,
+            "is_legacy": simcis_cfg.LEGACY_DECODER,
+        }
 
     def forward(  # type: ignore[override]
         self, features: PixelDecoderOutput, token_indices: Tensor | None = None
@@ -69,7 +88,7 @@ class SelectionDecoder(MaskedTransformerDecoder):
             num_queries = min(self.num_queries, tokens.shape[1])
             token_indices = token_logits.amax(-1).topk(num_queries).indices
         x = tokens.take_along_dim(token_indices[..., None], dim=1)
-        box_logits = _build_anchors(features)[token_indices].logit()
+        box_logits = build_anchors(features, self.is_legacy)[token_indices].logit()
 
         predictions: list[tuple[Tensor, ...]] = []
         for layer in range(len(self.ffn) + 1):
@@ -105,23 +124,18 @@ class SelectionDecoder(MaskedTransformerDecoder):
         return self.classify(torch.stack(query_features))
 
     def get_predictions(self, outputs: Any) -> QueryPredictions:
-        probabilities = compute_scores(outputs.class_logits[-1], self.score_threshold)
-        return QueryPredictions(probabilities, outputs.mask_embeddings[-1])
+        score_function = compute_voting_scores if self.uses_voting_scores else compute_scores
+        scores = score_function(outputs.class_logits[-1], self.score_threshold)
+        return QueryPredictions(scores, outputs.mask_embeddings[-1])
 
 
-def compute_scores(class_logits: Tensor, threshold: float) -> Tensor:
-    """Return probabilities [..., K + 1]: "no object" unless a sigmoid exceeds `threshold`."""
-    sigmoids = class_logits[..., :-1].sigmoid()
-    is_object = sigmoids.amax(-1, keepdim=True) > threshold
-    return torch.cat([(sigmoids / SCORE_TEMPERATURE).softmax(-1) * is_object, ~is_object], dim=-1)
-
-
-def _build_anchors(features: PixelDecoderOutput) -> Tensor:
-    """Return the initial box [S, 4] of each token."""
+def build_anchors(features: PixelDecoderOutput, is_reversed: bool = False) -> Tensor:
+    """Return each token's initial box [S, 4]. `is_reversed` reverses the levels' box sizes."""
     shapes = tuple(level.size for level in features.levels)
     centers, _ = get_reference_points(shapes, features.mask_features.device)
+    exponents = sorted(range(len(shapes)), reverse=is_reversed)
     sizes = [
-        centers.new_full((height * width, 2), ANCHOR_SIZE * 2 ** (len(shapes) - 1 - index))
-        for index, (height, width) in enumerate(shapes)
+        centers.new_full((height * width, 2), ANCHOR_SIZE * 2**exponent)
+        for exponent, (height, width) in zip(exponents, shapes, strict=True)
     ]
     return torch.cat([centers, torch.cat(sizes)], dim=-1)

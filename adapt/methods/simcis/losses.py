@@ -11,11 +11,15 @@ from adapt.modeling.criterion import Criterion
 from adapt.modeling.shares import batch_mean
 from adapt.structures import QueryOutputs, TargetBatch
 
-CLASS_WEIGHT, BOX_WEIGHT, GIOU_WEIGHT = 4, 5, 2
+BOX_WEIGHT, GIOU_WEIGHT = 5, 2
 
 
 def compute_supervised_losses(
-    criterion: Criterion, outputs: SelectionOutputs, mask_features: Tensor, targets: TargetBatch
+    criterion: Criterion,
+    outputs: SelectionOutputs,
+    mask_features: Tensor,
+    targets: TargetBatch,
+    class_weight: float,
 ) -> dict[str, Tensor]:
     """Return the focal, mask and box losses, and fill `outputs.matched_labels`.
 
@@ -30,7 +34,7 @@ def compute_supervised_losses(
             sigmoid_focal_loss(target_logits, torch.full_like(target_logits, v)) for v in (1, 0)
         )
         box_costs = _compute_box_losses(boxes[:, :, :, None], target_boxes[:, None, None])
-        cost = CLASS_WEIGHT * (positive_cost - negative_cost) + sum(box_costs)
+        cost = class_weight * (positive_cost - negative_cost) + sum(box_costs)
     losses, match = criterion(QueryOutputs(*outputs[:2]), mask_features, targets, cost)
     outputs.matched_labels.copy_(match.labels[-1])
 
@@ -40,7 +44,7 @@ def compute_supervised_losses(
         target_boxes[:, None].take_along_dim(match.targets[..., None], dim=2),
     )
     return losses | {
-        "loss_ce": CLASS_WEIGHT * focal_loss(logits, match.labels) / num_targets,
+        "loss_ce": class_weight * focal_loss(logits, match.labels) / num_targets,
         "loss_box": (box_loss * match.is_valid).sum() / num_targets,
         "loss_giou": (giou * match.is_valid).sum() / num_targets,
     }
@@ -52,15 +56,18 @@ def focal_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return sigmoid_focal_loss(logits, is_positive.float().expand_as(logits), reduction="sum")
 
 
-def selection_loss(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
+def selection_loss(
+    student_logits: Tensor, teacher_logits: Tensor, temperature: float = 1.0
+) -> Tensor:
     """Return KL(teacher || student) over the old classes, summed over Q and averaged over B.
 
     Args:
         student_logits: [B, Q, K] at the tokens that the teacher selected.
         teacher_logits: [B, Q, K'].
+        temperature: The divisor of both logits. The loss is not scaled by its square.
     """
-    student = student_logits[..., : teacher_logits.shape[-1]].log_softmax(-1)
-    return F.kl_div(student, teacher_logits.softmax(-1), reduction="batchmean")
+    student = (student_logits[..., : teacher_logits.shape[-1]] / temperature).log_softmax(-1)
+    return F.kl_div(student, (teacher_logits / temperature).softmax(-1), reduction="batchmean")
 
 
 def _compute_box_losses(boxes: Tensor, target_boxes: Tensor) -> tuple[Tensor, Tensor]:
