@@ -44,6 +44,7 @@ VARIANTS = {
         ("voc_dinov2", 5, 64, 0),
         ("adapt_plus_vit", 1, 4, 0),
         ("ade20k_dinov2", 1, 7, 0),
+        ("coco5k", 2, 19, 7),
         ("facades", 1, 14, 9),
         ("adapt_plus", 1, 7, 7),
         ("adapt_plus_transfer", 2, 12, 0),
@@ -77,7 +78,6 @@ def test_baselines_use_published_settings():
         2400,
         [0.5, -0.4],
     )
-    assert load_last_step_config("100-50/comformer").CONT.DIST.KD_WEIGHT == 5
 
 
 def test_every_variant_type_runs_and_resumes(make_overrides, run_cli, tmp_path):

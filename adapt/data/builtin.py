@@ -21,6 +21,9 @@ from adapt.errors import InputError
 from adapt.protocol import split_classes_by_step
 
 ADE20K_DIRECTORY_NAME = "ADEChallengeData2016"
+_COCO_VAL_PATHS = "coco/annotations/panoptic_val2017.json", "coco/val2017"
+COCO5K_SPLITS = "coco5k_train", "coco5k_val"  # a partition of COCO's val2017
+COCO5K_ID_DIVISOR = 5  # an image whose id is a multiple of this is in coco5k_val
 BUILTIN_PATHS = {  # the JSON file and the image directory, under $DETECTRON2_DATASETS
     **{
         f"ade20k_panoptic_{split}": (
@@ -30,14 +33,20 @@ BUILTIN_PATHS = {  # the JSON file and the image directory, under $DETECTRON2_DA
         for split, directory in {"train": "training", "val": "validation"}.items()
     },
     "coco_2017_train_panoptic": ("coco/annotations/panoptic_train2017.json", "coco/train2017"),
-    "coco_2017_val_panoptic": ("coco/annotations/panoptic_val2017.json", "coco/val2017"),
+    "coco_2017_val_panoptic": _COCO_VAL_PATHS,
+    **dict.fromkeys(COCO5K_SPLITS, _COCO_VAL_PATHS),
     "facades_train": ("facades/annotations/panoptic_train.json", "facades/train"),
     "facades_val": ("facades/annotations/panoptic_val.json", "facades/val"),
 }
 SEMANTIC_NAMES = [*ade20k.SEMANTIC_SPLITS, *voc.SEMANTIC_SPLITS]
 BUILTIN_NAMES = [*BUILTIN_PATHS, *voc.VOC_SPLITS, *SEMANTIC_NAMES]
 # By the first word of a name. Other data sets' categories are read from their files.
-_CATEGORIES = {"ade20k": ade20k.CATEGORIES, "coco": COCO_CATEGORIES, "voc": voc.CATEGORIES}
+_CATEGORIES = {
+    "ade20k": ade20k.CATEGORIES,
+    "coco": COCO_CATEGORIES,
+    "coco5k": COCO_CATEGORIES,
+    "voc": voc.CATEGORIES,
+}
 
 
 def get_datasets_root() -> Path:
@@ -74,7 +83,7 @@ def load_dataset(name: str, image_root: str = "") -> PanopticDataset:
             f"the images of {path} are not in {dataset.image_root}; "
             "set DATASETS.TRAIN_IMAGES or DATASETS.TEST_IMAGES to their directory"
         )
-    return dataset
+    return _select_coco5k_split(dataset, name) if name in COCO5K_SPLITS else dataset
 
 
 def get_model_classes(cfg: CfgNode) -> list[list[Category]]:
@@ -145,6 +154,8 @@ def _load_dataset_dicts(name: str) -> list[dict[str, Any]]:
     _update_metadata(name, categories, image_root=str(dataset.image_root))
     if is_coco_format := name in BUILTIN_PATHS:
         paths = {"panoptic_root": dataset.panoptic_root, "panoptic_json": dataset.path}
+        if name in COCO5K_SPLITS:  # Detectron2's evaluator would expect all images of that file
+            del paths["panoptic_json"]
         _update_metadata(name, categories, **{key: str(path) for key, path in paths.items()})
     ignore_label = (
         dataset.get_detectron2_ignore_label() if isinstance(dataset, ClassMapDataset) else None
@@ -184,6 +195,22 @@ def _update_metadata(name: str, categories: Sequence[Category], **values: object
 def _get_static_categories(name: str) -> list[Category] | None:
     categories = _CATEGORIES.get(name.partition("_")[0]) if name in BUILTIN_NAMES else None
     return convert_to_stuff(categories) if categories and name in SEMANTIC_NAMES else categories
+
+
+def _select_coco5k_split(dataset: PanopticDataset, name: str) -> PanopticDataset:
+    """Return the images of COCO's val2017 `dataset` that belong to the split `name`."""
+    indices = []
+    for index, image_id in enumerate(dataset.image_ids):
+        if not isinstance(image_id, int):
+            raise InputError(f"{dataset.path}: {name} needs integer image ids, got {image_id!r}")
+        if (image_id % COCO5K_ID_DIVISOR == 0) == (name == "coco5k_val"):
+            indices.append(index)
+    if not indices:
+        raise InputError(
+            f"{dataset.path} has no image of {name}; ids that are multiples of "
+            f"{COCO5K_ID_DIVISOR} are for validation, and the others for training"
+        )
+    return dataset.select_images(indices)
 
 
 def _resolve_paths(name: str) -> tuple[Path, Path | None, Path | None]:

@@ -1,0 +1,3 @@
+_BASE_: ../base.yaml
+OUTPUT_DIR: output/coco5k/83-10
+CONT: {BASE_CLS: 83, INC_CLS: 10}

@@ -1,0 +1,2 @@
+_BASE_: protocol.yaml
+CONT: {TASK: 1}
