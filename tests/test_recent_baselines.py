@@ -11,12 +11,15 @@ from torchvision.ops import box_convert, generalized_box_iou
 from adapt import Predictor
 from adapt.checkpoint.serialization import load_checkpoint
 from adapt.config import get_config, load_config, load_preset_overrides
-from adapt.methods import SimCIS
+from adapt.continual import Lesson
+from adapt.methods import BalConpas, SimCIS
 from adapt.methods.balconpas import backtrace_loss, balanced_class_loss, select_proportional_images
 from adapt.methods.simcis.boxes import compute_target_boxes, giou_loss
-from adapt.methods.simcis.decoder import SelectionDecoder, SelectionOutputs, compute_scores
+from adapt.methods.simcis.decoder import SelectionDecoder, SelectionOutputs
 from adapt.methods.simcis.losses import focal_loss, selection_loss
-from adapt.structures import Target, TargetBatch
+from adapt.methods.simcis.scores import compute_scores
+from adapt.modeling.criterion import Criterion
+from adapt.structures import PixelDecoderOutput, QueryOutputs, QueryPredictions, Target, TargetBatch
 from adapt.workflows.protocol_runner import run_protocol
 
 
@@ -28,6 +31,23 @@ def test_backtrace_loss_averages_selected_queries_and_sums_layers():
     student = torch.tensor([[1.0, 3.0], [2.0, 2.0], [9.0, 9.0]]).expand(2, 1, 3, 2)
     loss = backtrace_loss(student, torch.zeros(2, 1, 3, 2), torch.tensor([[True, True, False]]))
     assert loss == pytest.approx(2 * (5 + 4) / 2)
+
+
+@pytest.mark.parametrize("is_replayed", [False, True])
+def test_balconpas_distils_queries_that_match_an_old_class(is_replayed):
+    cfg = get_config({"CONT.BALCONPAS.MEMORY_IMAGES": 1, "MODEL.MASK_FORMER.TRAIN_NUM_POINTS": 16})
+    # The queries predict the old class, the new class and "no object", with equal masks.
+    class_logits, embeddings = 20 * torch.eye(3)[None, None], torch.zeros(1, 1, 3, 4)
+    query_features = torch.tensor([2.0, 7, 9]).view(1, 1, 3, 1)
+    student = QueryOutputs(class_logits, embeddings, query_features)
+    lesson = Lesson(
+        PixelDecoderOutput((), torch.zeros(1, 2, 2, 4)),
+        TargetBatch.from_list([Target(torch.tensor([[1, 2]] * 2).short(), torch.tensor([0, 1]))]),
+        QueryPredictions(torch.full((1, 3, 2), 0.5), embeddings[0]),
+        teacher_outputs=student._replace(query_features=torch.zeros_like(query_features)),
+        is_replayed=torch.tensor([is_replayed]),
+    )
+    assert BalConpas(cfg).losses(Criterion(cfg), lesson, student)["loss_kd"] == 5 * 2**2
 
 
 def test_balanced_loss_moves_no_object_weight_off_replayed_images():
@@ -118,6 +138,7 @@ def test_simcis_learns_and_retains_classes(make_overrides, synthetic_dataset, tm
         *("CONT.METHOD", "simcis", "CONT.SIMCIS.DISTILL_LAST_LAYER", True, "CONT.LR_FACTOR", 0.1),
         *("SOLVER.MAX_ITER", 0, "CONT.BASE_ITERS", 200, "CONT.ITERS_PER_CLASS", 5),
         *("CONT.SIMCIS.SCORE_THRESHOLD", 0.2, "MODEL.MASK_FORMER.TEST.OBJECT_MASK_THRESHOLD", 0.0),
+        *("CONT.SIMCIS.TEACHER_VOTE_IOU", 0.5, "CONT.SIMCIS.SEMANTIC_PSEUDO_LABELS", True),
         *("SOLVER.BASE_LR", 0.002, "SOLVER.WARMUP_ITERS", 20),
     )
     run = run_protocol("demo", overrides)
