@@ -40,9 +40,15 @@ def add_keys(defaults: Mapping[str, Any]) -> None:
     get_default_values().update(flatten_dict(defaults))
 
 
-def load_preset_overrides(name: str) -> list[str]:
-    """Return a YAML file, or the preset of that name in `configs/presets`, as KEY VALUE pairs."""
+def load_preset_overrides(name: str, protocol: str | Path = "") -> list[str]:
+    """Return a YAML file, or the preset of that name in `configs/presets`, as KEY VALUE pairs.
+
+    A file NAME.yaml beside the `protocol` directory replaces the preset of that name.
+    """
     path = resolve_config_path(name if Path(name).suffix else f"presets/{name}.yaml")
+    if protocol and not Path(name).suffix:
+        dataset_path = resolve_config_path(protocol).absolute().parent / path.name
+        path = dataset_path if dataset_path.is_file() else path
     files = load_yaml_with_bases(path)
     return [arg for file, values in files for arg in format_overrides(values, file)]
 

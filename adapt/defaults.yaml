@@ -26,7 +26,7 @@ CONT:
   VOTE_IOU: null
   DIST:
     KD_WEIGHT: null # the method's own: adapt 1 (10 under UKD), mib 200, plop 0.001, comformer 10,
-    # balconpas 5, simcis 2
+    # balconpas 5, simcis 2. On 100-50, comformer has 5, or 0.5 for semantic labels
     ALPHA: 4.0 # Eq. 3
     GAMMA: 3.0
     UKD: false # ADAPT uses CoMFormer's unbiased distillation in place of Eq. 3, as in Table 2

@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
+from adapt.config import load_config
 from adapt.data.builtin import get_model_classes, load_dataset
 from adapt.engine.solver import get_max_iter
 from adapt.errors import InputError
+from adapt.evaluation.evaluator import PanopticEvaluator
 from adapt.workflows.protocol_runner import load_protocol
 from adapt.workflows.study import plan_study
 
@@ -83,3 +85,29 @@ def test_study_gives_every_run_the_iterations_of_joint_training():
     jobs = [job for job in plan_study("coco5k", Path(), [], None) if job.stage]
     assert {job.config_path for job in jobs} == {"coco5k/83-10", "coco5k/83-5", "coco5k/joint"}
     assert len({sum(compute_schedule(job.config_path, job.overrides)) for job in jobs}) == 1
+
+
+@pytest.mark.parametrize(
+    ("args", "expected"),
+    [
+        (["protocol", "coco5k/83-10"], 48),
+        (["train", "--config-file", "coco5k/joint/step0.yaml"], 48),
+        (["protocol", "voc/15-1"], 24),
+    ],
+)
+def test_preset_beside_protocol_replaces_builtin_preset(args, expected, run_cli, monkeypatch):
+    def report_query_count(_, overrides, *_args):
+        cfg = load_config("demo/step0.yaml", overrides)
+        raise InputError(f"{cfg.MODEL.MASK_FORMER.NUM_OBJECT_QUERIES} queries")
+
+    for name in ("run_protocol", "run_protocol_step"):
+        monkeypatch.setattr(f"adapt.workflows.protocol_runner.{name}", report_query_count)
+    with pytest.raises(SystemExit, match=f"{expected} queries"):
+        run_cli(*args, "--preset", "dinov2_cpu")
+
+
+def test_panopticapi_rejects_a_split(write_val2017, tmp_path):
+    write_val2017([1, 5])
+    dataset = load_dataset("coco5k_val")
+    with pytest.raises(InputError, match=r"cannot score a subset of .*panoptic_val2017.json"):
+        PanopticEvaluator(dataset, [dataset.categories], tmp_path, use_panopticapi=True)

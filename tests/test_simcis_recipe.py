@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from adapt.checkpoint.compatibility import get_training_config
 from adapt.checkpoint.migration import migrate_contents
 from adapt.config import get_config, load_config, load_preset_overrides
 from adapt.continual import Lesson
@@ -160,3 +161,9 @@ def test_checkpoint_keeps_anchors_that_it_was_trained_with(version, config, expe
     decoder = SelectionDecoder(get_config(SMALL_DECODER | migrate_contents(contents)["config"]), 1)
     outputs = decoder(build_features(), torch.tensor([[0, 20]]))  # the coarsest and finest levels
     assert outputs.boxes[0, 0, :, 2].tolist() == pytest.approx(expected_sizes)
+
+
+@pytest.mark.parametrize(("method", "expected"), [("adapt", False), ("simcis", True)])
+def test_simcis_keys_describe_only_its_own_training(method, expected):
+    cfg = get_config({"CONT.TASK": 1, "CONT.METHOD": method})
+    assert ("CONT.SIMCIS.TEACHER_THRESHOLD" in get_training_config(cfg)) == expected

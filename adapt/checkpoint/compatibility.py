@@ -51,6 +51,8 @@ def get_training_config(cfg: CfgNode) -> dict[str, Any]:
     has_frozen_vit = has_plain_vit(cfg) and cfg.MODEL.VIT.FROZEN
 
     def is_unused_key(key: str) -> bool:
+        if key.startswith("CONT.SIMCIS.") and not has_custom_base_step(cfg):
+            return True
         if cfg.CONT.TASK:
             return key == "CONT.BASE_ITERS"
         if key == "CONT.CACHE.VIEWS" and has_frozen_vit:  # its base step trains on fixed views

@@ -225,11 +225,11 @@ def run_prepare_command(args: Namespace) -> None:
     print(f"Prepared {directory}")
 
 
-def _get_overrides(args: Namespace) -> list[str]:
+def _get_overrides(args: Namespace, protocol: str | Path = "") -> list[str]:
     from adapt.config import load_preset_overrides
 
-    preset_overrides = [arg for name in args.preset for arg in load_preset_overrides(name)]
-    return [*preset_overrides, *args.overrides]
+    presets = (load_preset_overrides(name, protocol) for name in args.preset)
+    return [*(arg for preset in presets for arg in preset), *args.overrides]
 
 
 def _launch_workers(command: Callable[[Namespace], None], args: Namespace) -> None:
@@ -248,15 +248,16 @@ def _run_worker(command: Callable[[Namespace], None], args: Namespace) -> None:
 def _run_protocol_worker(args: Namespace) -> None:
     from adapt.workflows.protocol_runner import run_protocol
 
-    _print_results(run_protocol(args.protocol, _get_overrides(args), args.base, args.rescore))
+    overrides = _get_overrides(args, args.protocol)
+    _print_results(run_protocol(args.protocol, overrides, args.base, args.rescore))
 
 
 def _run_train_worker(args: Namespace) -> None:
+    from adapt.config import resolve_config_path
     from adapt.workflows.protocol_runner import run_protocol_step
 
-    _print_results(
-        run_protocol_step(args.config_file, _get_overrides(args), args.resume, args.eval_only)
-    )
+    overrides = _get_overrides(args, resolve_config_path(args.config_file).parent)
+    _print_results(run_protocol_step(args.config_file, overrides, args.resume, args.eval_only))
 
 
 def _run_study_worker(args: Namespace) -> None:

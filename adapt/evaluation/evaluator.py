@@ -13,7 +13,7 @@ from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
 from adapt.categories import Category, get_category_key
-from adapt.data.dataset import PanopticDataset
+from adapt.data.dataset import PanopticDataset, load_panoptic_dataset
 from adapt.data.formats.panoptic_writer import EncodedAnnotation, PanopticWriter, deduplicate_stems
 from adapt.data.segments import SegmentTable
 from adapt.errors import InputError
@@ -75,6 +75,8 @@ class PanopticEvaluator(ContinualEvaluator):
         self.visualizer = SampleVisualizer(self.dataset, output_directory / "samples")
         if use_panopticapi and dataset.path.suffix != ".json":
             raise InputError(f"TEST.PANOPTICAPI needs a COCO panoptic file, got {dataset.path}")
+        if use_panopticapi and len(load_panoptic_dataset(dataset.path)) != len(dataset):
+            raise InputError(f"TEST.PANOPTICAPI cannot score a subset of {dataset.path}")
         self.panopticapi = _import_panopticapi() if use_panopticapi else None
 
     def plan_outputs(self) -> OutputSet:
