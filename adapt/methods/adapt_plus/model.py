@@ -138,14 +138,8 @@ class MultiHeadMask2Former(Segmenter):
             is_plain = len(steps) == 1 and not has_custom_base_step(head_cfg)
             if is_fused and is_plain and head.decoder.recipe is RECIPES["stock"]:
                 head.vote_iou = head_cfg.CONT.VOTE_IOU or AdaptPlus.vote_iou
-            corrects_masks = is_fused and head_cfg.CONT.ADAPT_PLUS.MASK_CORRECTION
             heads.append(head)
-            sizes = get_size_limits(head_cfg), head_cfg.INPUT.TILE_SIZE
-            head_settings.append(
-                HeadSettings(
-                    labels, *sizes, corrects_masks, head_cfg.CONT.ADAPT_PLUS.SUBTRACT_FROM_STUFF
-                )
-            )
+            head_settings.append(_read_head_settings(head_cfg, labels, is_fused))
         return arguments | {
             "backbone": backbone,
             "pixel_decoder": pixel_decoder,
@@ -293,3 +287,13 @@ class MultiHeadMask2Former(Segmenter):
 
 def _fit_after_loading(model: MultiHeadMask2Former, _: object) -> None:
     model.fit_discriminant()
+
+
+def _read_head_settings(cfg: CfgNode, labels: Sequence[int | None], is_fused: bool) -> HeadSettings:
+    return HeadSettings(
+        labels,
+        get_size_limits(cfg),
+        cfg.INPUT.TILE_SIZE,
+        corrects_masks=is_fused and cfg.CONT.ADAPT_PLUS.MASK_CORRECTION,
+        hides_stuff=cfg.CONT.ADAPT_PLUS.SUBTRACT_FROM_STUFF,
+    )
