@@ -101,7 +101,8 @@ def test_only_a_head_that_was_trained_on_tiles_segments_tiles(models, root, run_
     run_cli("learn", models[0], *args, "SOLVER.MAX_ITER", 100)
     predictor = Predictor(tmp_path / "step1" / "model_final.pth", SEMANTIC_ON)
     dataset = load_panoptic_dataset(root / "annotations" / "panoptic_house.json")
-    image = np.concatenate([dataset.read_sample(index)[0] for index in range(4)], axis=1)
+    image = dataset.read_sample(0)[0].repeat(2, 0).repeat(2, 1)
+    image[96:, 96:] = dataset.read_sample(1)[0]
     result = predictor(image)
     for expected_predictor, names in [
         (Predictor(models[0]), STUFF_NAMES),

@@ -162,7 +162,9 @@ def test_evaluators_accept_image_id_and_both_output_formats(predictor, synthetic
     for is_compact in (True, False):
         evaluator.reset()
         for index, image_id in reversed(list(enumerate(dataset.image_ids))):
-            outputs = predictor.model([InferenceMapper(dataset, 64, 64)[index]], compact=is_compact)
+            outputs = predictor.model(
+                [InferenceMapper(dataset, 64, 64)[index]], use_compact_outputs=is_compact
+            )
             evaluator.process([{"image_id": image_id}], outputs)
         results.append(evaluator.evaluate())
     assert results[0] == results[1] and results[0]["miou"]["base"] > 20
@@ -188,6 +190,7 @@ def test_detectron2_resnet_runs_a_protocol(make_overrides, tmp_path):
     assert isinstance(Predictor(checkpoint_path).model.backbone, ResNet)
 
 
+@pytest.mark.integration
 def test_only_the_command_line_configures_the_allocator(trained_run):
     script = """
 import sys

@@ -139,6 +139,7 @@ def test_triton_requires_ampere_and_c_compiler(
     assert unmet_requirement in str(logger.warning.call_args)
 
 
+@pytest.mark.integration
 def test_kernels_compile_for_ampere_and_hopper():
     # TRITON_INTERPRET takes effect when the kernels are imported, so this requires a subprocess.
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}

@@ -176,6 +176,7 @@ print([hash(tuple(tensor.flatten().tolist())) for tensor in (output, *gradients)
 """
 
 
+@pytest.mark.integration
 def test_newly_compiled_kernel_matches_cached_kernel_bitwise(tmp_path):
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     command = sys.executable, "-c", OUTPUT_HASH_SCRIPT

@@ -9,9 +9,10 @@ from safetensors.torch import save_file
 from adapt import Predictor
 from adapt.checkpoint import starter
 from adapt.checkpoint.heads import split_heads
+from adapt.checkpoint.migration import migrate_contents
 from adapt.checkpoint.serialization import load_checkpoint
 from adapt.checkpoint.tensor_files import load_tensors
-from adapt.config import load_config, select_scope
+from adapt.config import get_config, load_config, select_config_values, select_scope
 from adapt.config_keys import Scope
 from adapt.data.builtin import load_dataset
 from adapt.errors import InputError
@@ -23,7 +24,8 @@ STARTER_PATH = starter.STARTER_DIRECTORY / "voc.pth"
 def test_file_is_small_and_has_the_architecture_of_learn(device_type):
     assert STARTER_PATH.stat().st_size < 10e6
     expected = select_scope(load_config(f"learn/starter_{device_type}.yaml"), Scope.ARCHITECTURE)
-    assert expected.items() <= load_tensors(STARTER_PATH)["config"].items()
+    stored_config = migrate_contents(load_tensors(STARTER_PATH))["config"]
+    assert expected.items() <= select_config_values(get_config(stored_config)).items()
 
 
 def test_other_backbone_weights_are_rejected(tmp_path, monkeypatch):

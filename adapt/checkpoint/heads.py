@@ -75,7 +75,10 @@ def transfer_head(
             class_rows = torch.cat([class_rows, class_rows.mean(0, keepdim=True)])
             weights[key] = torch.cat([class_rows[rows], no_object_row])
         elif key in _QUERY_KEYS:
-            weights[key] = torch.cat([trained[: len(initial)], initial[len(trained) :]])
+            # With a seed of their own, they are equal in a first model and in an added step.
+            generator = torch.Generator().manual_seed(_QUERY_KEYS.index(key))
+            untrained = torch.randn(initial.shape, generator=generator)
+            weights[key] = torch.cat([trained[: len(initial)], untrained[len(trained) :]])
         elif initial.shape == trained.shape:
             weights[key] = trained
     return weights

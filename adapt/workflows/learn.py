@@ -136,7 +136,10 @@ def learn_classes(
         inference_values = select_scope(read_steps(cfg)[-1].cfg, Scope.INFERENCE)
         check_config_matches(checkpoint, inference_values, _INFERENCE_HINT)
         final_results = []
-        if evaluator:
+        if evaluator:  # an update may have left a head out of `cfg`
+            evaluator = _build_evaluator(
+                checkpoint, cfg, val_dataset, run.get_inference_directory(step)
+            )
             entry = evaluator.evaluate_and_save(checkpoint, run, reuse_result=True)
             final_results = entry["per_class"]
 
@@ -219,6 +222,14 @@ def _load_val_dataset(
     return val_dataset
 
 
+def _build_evaluator(
+    checkpoint: Checkpoint, run_cfg: CfgNode, dataset: PanopticDataset, output_directory: Path
+) -> PredictorEvaluator:
+    """Return an evaluator of the model as `checkpoint` stores it, on the device of `run_cfg`."""
+    cfg = replace_config_values(checkpoint.cfg, select_scope(run_cfg, Scope.RUN))
+    return PredictorEvaluator(cfg, dataset, output_directory)
+
+
 def _evaluate_previous_model(
     cfg: CfgNode, run: RunDirectory, checkpoint: Checkpoint, val_dataset: PanopticDataset
 ) -> list[dict[str, Any]]:
@@ -226,10 +237,8 @@ def _evaluate_previous_model(
     annotated_ids = val_dataset.all_segments.category_ids
     if not any(category["id"] in annotated_ids for category in list_categories(checkpoint.cfg)):
         return []
-    run_values = select_scope(cfg, Scope.RUN)
-    previous_cfg = replace_config_values(checkpoint.cfg, run_values)
     output_directory = run.get_step_directory(cfg.CONT.TASK) / "inference_before"
-    evaluator = PredictorEvaluator(previous_cfg, val_dataset, output_directory)
+    evaluator = _build_evaluator(checkpoint, cfg, val_dataset, output_directory)
     results: list[dict[str, Any]] = evaluator(evaluator.build_model(checkpoint))["per_class"]
     return results
 
