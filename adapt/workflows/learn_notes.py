@@ -24,7 +24,7 @@ def describe_update(cfg: CfgNode, updated_classes: Sequence[Category]) -> list[s
     for category in updated_classes:
         if (choice := get_choice(cfg, category)) is Choice.EARLIER:
             notes.append(
-                f"{category['name']} is unchanged: the new head did not improve the model, "
+                f"{category['name']} is unchanged: the new head gave no clear gain, "
                 "and is not used."
             )
         else:

@@ -19,6 +19,9 @@ from adapt.inference.scoring import PredictorEvaluator
 from adapt.steps import TrainedClass, read_steps, write_steps
 
 logger = logging.getLogger(__name__)
+# Over the square root of a class's held-out segment count, it is about the standard error of a
+# difference in PQ. A smaller gain is likely to be a loss on other images.
+GAIN_MARGIN = 20.0
 Scores = dict[int, float]  # PQ by category id
 
 
@@ -44,6 +47,10 @@ class UpdateSelector:
     ) -> None:
         self.val_dataset, self.previous_scores = val_dataset, _select_scores(previous_results)
         self.updated_ids = [category["id"] for category in updated_classes]
+        self.margins = {
+            row["id"]: GAIN_MARGIN / max(1, row["tp"] + row["fn"]) ** 0.5
+            for row in previous_results
+        }
         for category in updated_classes:
             if category["id"] not in self.previous_scores:
                 raise InputError(
@@ -52,7 +59,8 @@ class UpdateSelector:
                 )
 
     def __call__(self, checkpoint: Checkpoint) -> CfgNode:
-        scores_by_choice = {Choice.EARLIER: self.previous_scores}
+        required_scores = {i: pq + self.margins[i] for i, pq in self.previous_scores.items()}
+        scores_by_choice = {Choice.EARLIER: required_scores}
         for choice in (Choice.BOTH, Choice.NEW):
             logger.info("Scoring the update with %s", choice.value)
             cfg = apply_choices(checkpoint.cfg, dict.fromkeys(self.updated_ids, choice))
@@ -64,6 +72,8 @@ class UpdateSelector:
         cfg = apply_choices(checkpoint.cfg, choices)
         # Classes compete for pixels, so a combination of choices has scores of its own.
         choice, *other_choices = set(choices.values())
+        if choice is Choice.EARLIER and not other_choices:
+            return cfg
         scores = (
             self._compute_scores(checkpoint, cfg) if other_choices else scores_by_choice[choice]
         )
