@@ -35,7 +35,7 @@ CONT:
   ADAPT_PLUS: # at inference, in a model with several heads
     MASK_CORRECTION: false # add the class statistics' log-odds at each position to a head's things
     SUBTRACT_FROM_STUFF: true # a head's accepted segments hide the stuff of other heads
-    # A head runs if some position has this probability for its classes, or is typical of one.
+    # A head runs if some position has this probability for its classes.
     ROUTING_THRESHOLD: 0.3 # 0 runs every head
   # Not set by users: these describe the ADAPT+ model in a checkpoint of format version 1 or 2.
   SHARED_STUDENT:

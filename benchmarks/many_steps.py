@@ -1,4 +1,4 @@
-"""Time inference on VOC images after one added step and after many, and score the routing.
+"""Time and score inference on VOC images, after one added step and after many.
 
 python benchmarks/many_steps.py COCO_PANOPTIC.json OUTPUT_DIR [--steps 50] [--images 200]
 
@@ -63,7 +63,6 @@ def main() -> None:
     predictors = {
         "1 step": Predictor(first_path),
         f"{args.steps} steps": Predictor(last_path),
-        "without routing": Predictor(last_path, {"CONT.ADAPT_PLUS.ROUTING_THRESHOLD": 0.0}),
     }
     dataset = load_dataset("voc_2012_panoptic_val").select_images(range(args.images))
     images = [read_image(path) for path in dataset.list_image_paths()[:NUM_TIMED_IMAGES]]

@@ -1,6 +1,6 @@
 """A method from outside the package: ADAPT, with the teacher's masks distilled as well.
 
-python examples/mask_distillation.py protocol facades/8-2 CONT.METHOD maskdistillation
+python examples/mask_distillation.py protocol voc/15-1 CONT.METHOD maskdistillation
 """
 
 from typing import Any

@@ -1,6 +1,6 @@
 """A method with state: ADAPT with replayed images, a learned loss weight and a class counter.
 
-python examples/replay.py protocol facades/6-1 CONT.METHOD replay
+python examples/replay.py protocol voc/15-1 --preset resnet18_cpu CONT.METHOD replay
 """
 
 from typing import Any

@@ -211,7 +211,7 @@ class MultiHeadMask2Former(Segmenter):
             yield TrunkOutput(
                 maps,
                 features,
-                *self._compare_with_classes(cell_descriptors),
+                self._compare_with_classes(cell_descriptors)[0],
                 image_sizes,
                 is_resized,
             )

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from adapt.methods.adapt_plus.head_fusion import TYPICAL_SIMILARITY
 from adapt.structures import ImageSizes, PixelDecoderOutput
 
 
@@ -16,7 +15,6 @@ class TrunkOutput(NamedTuple):
     maps: dict[str, Tensor]  # the backbone's, each [1, channels, h, w]
     features: PixelDecoderOutput | None  # of the shared pixel decoder
     cell_posteriors: Tensor  # [h, w, K] at stride 16
-    cell_similarities: Tensor  # [h, w, K]
     image_sizes: ImageSizes
     is_resized: bool  # whether those differ from the sizes of the model's input
 
@@ -29,17 +27,17 @@ def select_heads(
 ) -> list[int]:
     """Return at least one key of `trunk_outputs`, which has each candidate head's input.
 
-    A head is selected if its classes have a probability of `threshold` in some cell, if some cell
-    is typical of one of them, or if it lacks statistics. `is_head_class` is [heads, K].
+    A head is selected if its classes have a probability of `threshold` in some cell, or if it
+    lacks statistics. `is_head_class` is [heads, K].
     """
     if not threshold:
         return list(trunk_outputs)
-    peaks: list[Tensor] = []
-    for index, output in trunk_outputs.items():
-        probabilities = output.cell_posteriors @ is_head_class[index].float()
-        peaks += probabilities.amax(), (output.cell_similarities * is_head_class[index]).amax()
-    peak_probs, peak_similarities = torch.stack(peaks).view(-1, 2).T
-    is_unlikely = peak_probs < peak_probs.amax().clamp(max=threshold)
-    is_absent = (is_unlikely & (peak_similarities < TYPICAL_SIMILARITY)).tolist()
+    peaks = torch.stack(
+        [
+            (output.cell_posteriors @ is_head_class[index].float()).amax()
+            for index, output in trunk_outputs.items()
+        ]
+    )
+    is_absent = (peaks < peaks.amax().clamp(max=threshold)).tolist()
     pairs = zip(trunk_outputs, is_absent, strict=True)
     return [index for index, is_skipped in pairs if not (is_skipped and has_statistics[index])]
