@@ -42,6 +42,7 @@ _RULES: dict[str, Rule] = {  # by key suffix regex; other numbers must be non-ne
     "KD_WEIGHT": (lambda value: value is None or value >= 0, "non-negative"),
     "VOTE_IOU": (lambda value: value is None or 0 < value <= 1, "in (0, 1]"),
     "RANDOM_FLIP": _create_choice_rule("horizontal", "none"),
+    "SOLVER.OPTIMIZER": _create_choice_rule("ADAMW", "MUON"),
     "RESNETS.DEPTH": _create_choice_rule(10, 18, 34, 50, 101, 152),
     "RESNETS.NORM": _create_choice_rule("FrozenBN", "BN"),
     "CONT.TRAINABLE": (

@@ -155,7 +155,8 @@ MODEL:
       SEMANTIC_VOID: false # `Predictor` gives no class to a pixel that is in no panoptic segment
       INSTANCE_ON: false # also return overlapping instance masks, and score mask AP
 
-SOLVER: # AdamW, with the learning rate scaled by (1 - iteration / iterations) ^ POLY_LR_POWER
+SOLVER: # the learning rate is scaled by (1 - iteration / iterations) ^ POLY_LR_POWER
+  OPTIMIZER: ADAMW # or, beyond the paper, MUON, which needs fewer iterations
   MAX_ITER: 0 # 0 derives it from CONT.BASE_ITERS or CONT.ITERS_PER_CLASS
   IMS_PER_BATCH: 16 # over all processes
   ACCUMULATE: 1 # micro-batches into which a process splits its images, to save memory

@@ -11,10 +11,11 @@ import torch.nn.functional as F
 
 from adapt.modeling.layers import ConvNormAct
 from adapt.ops.attention import attention
-from adapt.ops.conv import ConvParams, conv2d, linear
+from adapt.ops.conv import ConvParams, conv2d
 from adapt.ops.cpu import winograd
 from adapt.ops.cpu.attention_numba import MaskedAttentionFunction
 from adapt.ops.deformable import deformable_attention, ms_deform_attn_core_pytorch
+from adapt.ops.linear import linear
 
 SPATIAL_SHAPES = (2, 3), (4, 5), (7, 9)
 
@@ -146,7 +147,8 @@ def test_folded_norm_cache_is_invalidated_by_loading_and_training(norm):
 
 BF16_SCRIPT = """
 import torch
-from adapt.ops.conv import ConvParams, conv2d, linear
+from adapt.ops.conv import ConvParams, conv2d
+from adapt.ops.linear import linear
 
 x, weight = torch.randn(1, 16, 8, 8), torch.randn(16, 16, 3, 3) / 12
 rows, matrix = torch.randn(4096, 256), torch.randn(256, 256) / 16

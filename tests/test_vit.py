@@ -15,7 +15,7 @@ from adapt.config import get_config, load_config, load_preset_overrides
 from adapt.engine.build import build_model
 from adapt.engine.token_cache import TokenCache
 from adapt.modeling.backbone.vit import ViTBackbone
-from adapt.ops.packed_linear import PackedLinear
+from adapt.ops.linear import PackedLinear
 from adapt.workflows.protocol_runner import run_protocol, run_protocol_step
 
 VIT_OVERRIDES = "MODEL.BACKBONE.NAME", "Timm", "MODEL.TIMM.NAME", "test_vit"

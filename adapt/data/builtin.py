@@ -22,8 +22,13 @@ from adapt.protocol import split_classes_by_step
 
 ADE20K_DIRECTORY_NAME = "ADEChallengeData2016"
 _COCO_VAL_PATHS = "coco/annotations/panoptic_val2017.json", "coco/val2017"
-COCO5K_SPLITS = "coco5k_train", "coco5k_val"  # a partition of COCO's val2017
-COCO5K_ID_DIVISOR = 5  # an image whose id is a multiple of this is in coco5k_val
+# Subsets of COCO's val2017, by the last digits of the image ids. Fit and tune partition train.
+COCO5K_SPLITS = {
+    "coco5k_train": (1, 2, 3, 4, 6, 7, 8, 9),
+    "coco5k_val": (0, 5),
+    "coco5k_fit": (1, 3, 4, 6, 7, 8, 9),
+    "coco5k_tune": (2,),
+}
 BUILTIN_PATHS = {  # the JSON file and the image directory, under $DETECTRON2_DATASETS
     **{
         f"ade20k_panoptic_{split}": (
@@ -203,12 +208,11 @@ def _select_coco5k_split(dataset: PanopticDataset, name: str) -> PanopticDataset
     for index, image_id in enumerate(dataset.image_ids):
         if not isinstance(image_id, int):
             raise InputError(f"{dataset.path}: {name} needs integer image ids, got {image_id!r}")
-        if (image_id % COCO5K_ID_DIVISOR == 0) == (name == "coco5k_val"):
+        if image_id % 10 in COCO5K_SPLITS[name]:
             indices.append(index)
     if not indices:
         raise InputError(
-            f"{dataset.path} has no image of {name}; ids that are multiples of "
-            f"{COCO5K_ID_DIVISOR} are for validation, and the others for training"
+            f"{dataset.path} has no image of {name}, whose ids end in one of {COCO5K_SPLITS[name]}"
         )
     return dataset.select_images(indices)
 

@@ -8,21 +8,33 @@ from detectron2.config import CfgNode
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
+from adapt.engine.muon import Muon
+
 NO_WEIGHT_DECAY_TYPES = (nn.LayerNorm, nn.GroupNorm, nn.BatchNorm2d, nn.Embedding)
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.AdamW:
-    """Return AdamW with one parameter group for each learning rate and weight decay."""
-    groups: dict[tuple[float, float], dict[str, Any]] = {}
+    """Return SOLVER.OPTIMIZER, with one parameter group for each distinct treatment."""
+    uses_muon = cfg.SOLVER.OPTIMIZER == "MUON"
+    groups: dict[tuple[float, float, bool], dict[str, Any]] = {}
     for name, module in model.named_modules():
         lr = cfg.SOLVER.BASE_LR
         lr *= cfg.SOLVER.BACKBONE_MULTIPLIER if name.startswith("backbone") else 1
         decay = 0.0 if isinstance(module, NO_WEIGHT_DECAY_TYPES) else cfg.SOLVER.WEIGHT_DECAY
+        # The rows of an embedding or a classifier are independent, so they are not orthogonalized.
+        is_hidden_layer = not isinstance(module, nn.Embedding) and "classifier" not in name
         for parameter in module.parameters(recurse=False):
             if parameter.requires_grad:
-                empty_group = {"params": [], "lr": lr, "initial_lr": lr, "weight_decay": decay}
-                groups.setdefault((lr, decay), empty_group)["params"].append(parameter)
-    return torch.optim.AdamW(list(groups.values()), fused=True)
+                is_matrix = uses_muon and is_hidden_layer and parameter.ndim in (2, 4)
+                options = {
+                    "lr": lr,
+                    "initial_lr": lr,
+                    "weight_decay": decay,
+                    "is_matrix": is_matrix,
+                }
+                group = groups.setdefault((lr, decay, is_matrix), options | {"params": []})
+                group["params"].append(parameter)
+    return (Muon if uses_muon else torch.optim.AdamW)(list(groups.values()), fused=True)
 
 
 def build_lr_scheduler(

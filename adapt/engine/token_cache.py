@@ -23,7 +23,6 @@ from torch import Tensor
 from adapt.checkpoint.tensor_files import compute_weights_digest
 from adapt.modeling.backbone.vit import ViTBackbone
 from adapt.modeling.segmenter import Segmenter
-from adapt.ops.dispatch import get_compute_dtype
 from adapt.utils.file_io import get_cache_directory
 
 TOKEN_FORMAT = 1  # increment it when `ViTBackbone.compute_tokens` changes
@@ -47,18 +46,19 @@ class TokenCache:
         self.free_bytes, self.is_full = 0.0, not max_bytes
 
     def __call__(self, images: Tensor) -> Tensor:
-        tokens = torch.stack([self._get_tokens(image) for image in images])
-        return tokens.to(images.device).float()
+        with torch.autocast("cpu", enabled=False):  # so that an entry serves every precision
+            tokens = torch.stack([self._get_tokens(image) for image in images])
+        return tokens.float()
 
     def _get_tokens(self, image: Tensor) -> Tensor:
-        key = *self.model_key, image.device.type, get_compute_dtype(image), image.shape
+        key = *self.model_key, image.shape
         digest = hashlib.sha256(repr(key).encode())
-        digest.update(image.permute(1, 2, 0).contiguous().cpu().numpy().data)
+        digest.update(image.permute(1, 2, 0).contiguous().numpy().data)
         path = self.directory / f"{digest.hexdigest()}.npy"
         if self.max_bytes and (tokens := self._read_entry(path)) is not None:
             return tokens
         # One image at a time, so that the rounding does not depend on the rest of the batch.
-        tokens = self.backbone.compute_tokens(image[None])[0].half().cpu()
+        tokens = self.backbone.compute_tokens(image[None])[0].half()
         with suppress(OSError):  # a full or read-only disk only costs time
             self._write_entry(path, tokens)
         return tokens

@@ -10,10 +10,10 @@ from adapt.modeling.matcher import dice_loss, match_queries
 from adapt.modeling.point_sampling import PointCoords, sample_features, sample_targets
 from adapt.modeling.recipes import RECIPES, LossWeights, Recipe
 from adapt.modeling.shares import batch_mean, sample_uniform_points
-from adapt.ops.conv import batched_linear
 from adapt.ops.dispatch import map_in_chunks
 from adapt.ops.execution import allows_dynamic_shapes, compilable
 from adapt.ops.lazy_masks import compute_softmax_log_odds
+from adapt.ops.linear import batched_linear
 from adapt.ops.topk import select_points
 from adapt.structures import MatchIndices, QueryOutputs, TargetBatch
 

@@ -8,7 +8,7 @@ import torch
 from detectron2.layers import FrozenBatchNorm2d, get_norm
 from torch import Tensor, nn
 
-from adapt.ops.conv import ConvParams, conv2d, linear
+from adapt.ops.conv import ConvParams, conv2d
 from adapt.ops.dispatch import (
     any_requires_grad,
     cache_in_eager_mode,
@@ -16,6 +16,7 @@ from adapt.ops.dispatch import (
     split_into_chunks,
 )
 from adapt.ops.execution import retain_for_graph
+from adapt.ops.linear import linear
 from adapt.structures import Size
 
 

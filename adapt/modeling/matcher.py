@@ -7,9 +7,9 @@ from torch import Tensor
 from adapt.modeling.point_sampling import sample_features, sample_targets
 from adapt.modeling.recipes import LossWeights, Recipe
 from adapt.ops.assignment import solve_assignment
-from adapt.ops.conv import batched_linear
 from adapt.ops.dispatch import map_in_chunks
 from adapt.ops.execution import compilable
+from adapt.ops.linear import batched_linear
 from adapt.structures import MatchIndices, QueryOutputs, TargetBatch
 
 

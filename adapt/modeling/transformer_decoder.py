@@ -13,9 +13,9 @@ from adapt.modeling.pixel_decoder import LEVEL_NAMES
 from adapt.modeling.recipes import RECIPES, Recipe
 from adapt.modeling.state_dict import expand_tensors
 from adapt.ops.attention import attention
-from adapt.ops.conv import batched_linear, linear
 from adapt.ops.dispatch import can_use_cpu_kernels
 from adapt.ops.lazy_masks import compute_softmax_log_odds
+from adapt.ops.linear import batched_linear, linear
 from adapt.structures import FeatureLevel, PixelDecoderOutput, QueryOutputs, QueryPredictions
 
 

@@ -1,12 +1,18 @@
 """Multi-head attention with kernel dispatch."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from adapt.ops.dispatch import can_use_cpu_kernels
+from adapt.ops.dispatch import can_use_cpu_kernels, map_in_chunks
+from adapt.ops.linear import batched_linear
 
 MIN_KEYS_FOR_KERNEL = 128
+# With fewer keys the calls' overhead dominates, and with more the scores exceed the CPU's cache.
+EXPLICIT_KEY_COUNTS = range(192, 1600)
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, attn_mask: Tensor | None) -> Tensor:
@@ -24,6 +30,8 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, attn_mask: Tensor |
     inputs = [queries, keys, values]
     if not can_use_cpu_kernels(queries):
         return _run_pytorch_attention(inputs, attn_mask)
+    if attn_mask is None and _is_explicit_attention_faster(keys):
+        return _run_explicit_attention(*inputs)
     inputs = [tensor.float() for tensor in inputs]  # bf16 attention is slower on a CPU
     with torch.autocast("cpu", enabled=False):
         if (
@@ -36,6 +44,38 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, attn_mask: Tensor |
 
             return MaskedAttentionFunction.apply(*inputs, attn_mask.expand(len(keys), -1, -1))
         return _run_pytorch_attention(inputs, attn_mask)
+
+
+class AttentionDispatchMode(TorchFunctionMode):
+    """Within it, the unmasked attention of another library's model runs through `attention`."""
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        has_options = any(isinstance(value, Tensor) or value for value in kwargs.values())
+        if func is not F.scaled_dot_product_attention or len(args) != 3 or has_options:
+            return func(*args, **kwargs)
+        queries, keys, values = (tensor.transpose(1, 2) for tensor in args)
+        return attention(queries, keys, values, None).transpose(1, 2)
+
+
+def _is_explicit_attention_faster(keys: Tensor) -> bool:
+    """Return whether oneDNN's matrix products outrun MKL's, which PyTorch's attention calls."""
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512 and keys.shape[1] in EXPLICIT_KEY_COUNTS
+
+
+def _run_explicit_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    queries = queries * queries.shape[3] ** -0.5
+    heads = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (queries, keys, values))
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return batched_linear(batched_linear(q, k).softmax(-1), v.mT)
+
+    # A quarter of the chunk budget keeps the scores in the L2 cache.
+    outputs = map_in_chunks(attend, [*heads], 4 * queries.shape[1] * keys.shape[1])
+    return outputs.unflatten(0, (len(queries), -1)).transpose(1, 2)
 
 
 def _run_pytorch_attention(inputs: list[Tensor], attn_mask: Tensor | None) -> Tensor:

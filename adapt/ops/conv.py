@@ -1,6 +1,5 @@
-"""Linear layers and convolutions, dispatched to the fastest kernel for their device and shape."""
+"""Convolutions, dispatched to the fastest kernel for their device and shape."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -15,9 +14,6 @@ from adapt.ops.dispatch import (
     get_compute_dtype,
 )
 from adapt.ops.execution import is_recording_graph
-
-# Below this number of multiply-accumulates, oneDNN's setup overhead exceeds its speedup.
-MIN_MACS_FOR_ONEDNN = {torch.float32: 2**23, torch.bfloat16: 2**28}
 
 
 @dataclass(frozen=True)
@@ -46,29 +42,6 @@ class ConvParams:
         if dtype not in self.weight_cache:
             self.weight_cache[dtype] = self.bias.to(dtype)
         return self.weight_cache[dtype]
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
-    """Apply `F.linear` to `x` [..., C], followed by a ReLU if `relu`."""
-    min_macs = MIN_MACS_FOR_ONEDNN.get(get_compute_dtype(x), math.inf)
-    if not can_use_onednn(x) or x.numel() * len(weight) < min_macs:
-        y = F.linear(x, weight, bias)
-        return F.relu(y) if relu else y
-    # MKL does not use AVX-512 on AMD processors. A 1 x 1 convolution dispatches to oneDNN instead.
-    image = x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
-    y = conv2d(image, ConvParams(weight[:, :, None, None], bias), relu=relu)
-    return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
-
-
-def batched_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """Return `x @ weight.mT` [B, n, m], for `x` [B, n, C] and `weight` [B, m, C]."""
-    if (
-        not can_use_cpu_kernels(x)
-        or x[0].numel() * weight.shape[1] < MIN_MACS_FOR_ONEDNN[torch.float32]
-    ):
-        return x @ weight.mT
-    products = [linear(*operands) for operands in zip(x, weight, strict=True)]
-    return torch.stack(products) if len(products) > 1 else products[0][None]
 
 
 def conv2d(

@@ -35,16 +35,19 @@ def autocast_bf16(device: torch.device, enabled: bool) -> AbstractContextManager
     """Return a bf16 autocast context, which is disabled unless `enabled` and supported."""
     if device.type == "meta":
         return nullcontext()
-    enabled = enabled and (device.type != "cuda" or _is_bf16_supported(device))
+    enabled = enabled and _is_bf16_supported(device)
     return torch.autocast(device.type, torch.bfloat16 if enabled else None, enabled)
 
 
 @cache
 def _is_bf16_supported(device: torch.device) -> bool:
-    is_supported = torch.cuda.get_device_capability(device) >= (8, 0)
-    if not is_supported:
-        logger.warning("AMP.ENABLED needs a GPU of compute capability 8.0 for bf16; using fp32")
-    return is_supported
+    """Return whether `device` has bf16 instructions. Emulating them is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return (
+        torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and torch.cpu._is_avx512_bf16_supported()
+    )
 
 
 def can_use_cpu_kernels(x: Tensor) -> bool:

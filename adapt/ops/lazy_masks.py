@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from adapt.ops.conv import linear
 from adapt.ops.dispatch import split_into_chunks
+from adapt.ops.linear import linear
 from adapt.structures import ImageSizes
 
 

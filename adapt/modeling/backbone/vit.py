@@ -1,6 +1,7 @@
 """A backbone from one of timm's plain vision transformers, such as DINOv2 and DINOv3."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, Self
 
@@ -11,7 +12,9 @@ from detectron2.modeling import Backbone
 from torch import Tensor, nn
 
 from adapt.errors import InputError
-from adapt.ops.packed_linear import PackedLinear
+from adapt.ops.attention import AttentionDispatchMode
+from adapt.ops.dispatch import can_use_cpu_kernels
+from adapt.ops.linear import PackedLinear
 
 TOKEN_STRIDE = 16  # in input pixels, whatever the patch size
 TOKEN_MAP_NAMES = "vit1", "vit2", "vit3", "vit4"  # the output of each quarter of the blocks
@@ -58,6 +61,11 @@ class ViTBackbone(Backbone):
         for module in self.model.modules():
             if type(module) is nn.Linear:
                 module.__class__ = PackedLinear  # same parameters, with faster CPU kernels
+        for mlp in (block.mlp for block in self.model.blocks):
+            activation = getattr(mlp, "act", None)
+            is_gelu = type(activation) is nn.GELU and activation.approximate == "none"
+            if type(mlp) is timm.layers.Mlp and is_gelu:
+                mlp.fc1.applies_gelu, mlp.act = True, nn.Identity()
         num_blocks, num_maps = len(self.model.blocks), len(TOKEN_MAP_NAMES)
         if num_blocks < num_maps:
             raise InputError(
@@ -93,7 +101,8 @@ class ViTBackbone(Backbone):
         if patch_size != TOKEN_STRIDE:
             size = [length // TOKEN_STRIDE * patch_size for length in images.shape[2:]]
             images = F.interpolate(images, size, mode="bilinear")
-        token_maps = self.model.forward_intermediates(
-            images, self.block_indices, norm=True, intermediates_only=True
-        )
+        with AttentionDispatchMode() if can_use_cpu_kernels(images) else nullcontext():
+            token_maps = self.model.forward_intermediates(
+                images, self.block_indices, norm=True, intermediates_only=True
+            )
         return torch.cat([token_map.permute(0, 2, 3, 1) for token_map in token_maps], dim=-1)
