@@ -19,6 +19,13 @@ def _is_positive_int(value: object) -> bool:
     return type(value) is int and value > 0
 
 
+def _is_class_threshold(pair: object) -> bool:
+    match pair:
+        case [str(), int() | float() as threshold]:
+            return 0 <= threshold <= 1
+    return False
+
+
 _POSITIVE: Rule = (lambda value: value > 0), "positive"
 _FRACTION: Rule = (lambda value: 0 <= value <= 1), "between 0 and 1"
 _NON_NEGATIVE: Rule = (lambda value: value >= 0), "non-negative"
@@ -38,6 +45,10 @@ _RULES: dict[str, Rule] = {  # by key suffix regex; other numbers must be non-ne
     "UPDATED_CLASSES": (
         lambda value: all(type(v) is int and v >= 0 for v in value),
         "a list of class indices",
+    ),
+    "CLASS_THRESHOLDS": (
+        lambda value: all(map(_is_class_threshold, value)),
+        "a list of [class name, threshold from 0 to 1] pairs",
     ),
     "KD_WEIGHT": (lambda value: value is None or value >= 0, "non-negative"),
     "VOTE_IOU": (lambda value: value is None or 0 < value <= 1, "in (0, 1]"),

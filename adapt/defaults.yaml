@@ -150,6 +150,9 @@ MODEL:
     IMPORTANCE_SAMPLE_RATIO: 0.75
     TEST:
       OBJECT_MASK_THRESHOLD: 0.8
+      # [class name, threshold] pairs. Unlike OBJECT_MASK_THRESHOLD, which they override, they also
+      # accept a query whose "no object" probability exceeds its score.
+      CLASS_THRESHOLDS: []
       OVERLAP_THRESHOLD: 0.8
       SEMANTIC_ON: false # also return a class for every pixel, and score mIoU
       SEMANTIC_VOID: false # `Predictor` gives no class to a pixel that is in no panoptic segment
