@@ -30,6 +30,12 @@ def test_scores_match_adapt_score(evaluate_args, trained_run, synthetic_dataset,
     assert actual["per_class"]["1"]["pq"] == pytest.approx(expected["per_class"]["1"]["pq"])
     assert actual["per_class"]["1"]["class_iou"] > 0.5 and actual["per_class"]["1"]["ap"] is None
     assert actual["ap"] == pytest.approx(np.mean([actual["per_class"][c]["ap"] for c in "45678"]))
+    rows = actual["per_class"].values()
+    assert actual["ap50"] > actual["ap"] > 0 and actual["box_ap50"] > actual["box_ap"] > 0
+    for key, error_key in {"precision": "fp", "recall": "fn"}.items():
+        expected_values = [row["tp"] / ((row["tp"] + row[error_key]) or 1) for row in rows]
+        assert [row[key] for row in rows] == pytest.approx(expected_values)
+        assert actual[key] == pytest.approx(np.mean(expected_values))
 
 
 def test_confusion_counts_misclassified_missed_and_false_segments(synthetic_dataset):
@@ -98,7 +104,7 @@ def test_page_renders_in_browser(browser_path, evaluate_args, synthetic_dataset,
     root = shutil.copytree(synthetic_dataset[1].parent.parent, tmp_path / "<b>data")
     for _ in range(2):  # a second run replaces the page
         stdout = run_cli(*evaluate_args, "--data", root / "annotations" / "panoptic_val.json")
-    assert all(text in stdout for text in ("sky", "IoU", "AP", "Things"))
+    assert all(text in stdout for text in ("sky", "IoU", "AP50", "box AP", "precision", "Things"))
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=browser_path).new_page()
         page.goto((tmp_path / "page" / "evaluation.html").as_uri())

@@ -11,6 +11,7 @@ from adapt.cli.console import run_with_error_handling
 from adapt.errors import InputError
 
 if TYPE_CHECKING:
+    from adapt.inference.predictor import Predictor
     from adapt.run_directory import RunDirectory
 
 
@@ -96,10 +97,8 @@ def run_check_command(args: Namespace) -> None:
 def run_predict_command(args: Namespace) -> None:
     """Segment images or videos, and write COCO panoptic files and overlays."""
     from adapt.inference.predict_files import predict_files
-    from adapt.inference.predictor import Predictor
 
-    predictor = Predictor(args.checkpoint, dict(args.set), args.tile)
-    num_segmented, failures = predict_files(predictor, args.images, args.out)
+    num_segmented, failures = predict_files(_load_predictor(args), args.images, args.out)
     json_path = args.out / "panoptic.json"
     print(f"Segmented {num_segmented} image{'s' * (num_segmented != 1)} into {json_path}")
     if failures:
@@ -140,11 +139,11 @@ def run_evaluate_command(args: Namespace) -> None:
     from adapt.data.labels.source import AnnotationSource
     from adapt.report.console_tables import format_evaluation
     from adapt.report.evaluation_page import check_page_path, write_evaluation_page
-    from adapt.workflows.evaluate import evaluate_checkpoint
+    from adapt.workflows.evaluate import evaluate_predictor
 
     check_page_path(report_path := args.out / "evaluation.html")
     source = AnnotationSource(args.data, args.images, args.stuff)
-    result = evaluate_checkpoint(args.checkpoint, source, dict(args.set), args.tile)
+    result = evaluate_predictor(_load_predictor(args), source, dict(args.set))
     write_evaluation_page(report_path, f"{args.checkpoint} on {args.data}", *result)
     if args.json:
         print(json.dumps(result.scores))
@@ -223,6 +222,20 @@ def run_prepare_command(args: Namespace) -> None:
     directory = args.directory or get_datasets_root() / ADE20K_DIRECTORY_NAME
     prepare_ade20k(directory)
     print(f"Prepared {directory}")
+
+
+def _load_predictor(args: Namespace) -> "Predictor":
+    from adapt.inference.predictor import Predictor
+
+    thresholds = dict(args.threshold)
+    return Predictor(
+        args.checkpoint,
+        dict(args.set),
+        args.tile,
+        threshold=thresholds.pop("", None),
+        class_thresholds=thresholds,
+        min_area=args.min_area,
+    )
 
 
 def _get_overrides(args: Namespace, protocol: str | Path = "") -> list[str]:

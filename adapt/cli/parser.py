@@ -1,6 +1,6 @@
 """The argument parser of the `adapt` command and its subcommands."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
 
@@ -84,8 +84,7 @@ def build_parser() -> ArgumentParser:
     predict_parser.add_argument("checkpoint", type=Path, help=CHECKPOINT_HELP)
     predict_parser.add_argument("images", type=Path, nargs="+", metavar="IMAGE_OR_DIR_OR_VIDEO")
     predict_parser.add_argument("--out", type=Path, required=True, metavar="DIR")
-    _add_tile_argument(predict_parser)
-    _add_set_argument(predict_parser)
+    _add_prediction_arguments(predict_parser)
 
     learn_parser = add_command("learn", commands.run_learn_command)
     learn_parser.usage = (
@@ -119,8 +118,7 @@ def build_parser() -> ArgumentParser:
     evaluate_parser.add_argument(
         "--json", action="store_true", help="print panopticapi's result layout"
     )
-    _add_tile_argument(evaluate_parser)
-    _add_set_argument(evaluate_parser)
+    _add_prediction_arguments(evaluate_parser)
 
     merge_parser = add_command("merge", commands.run_merge_command)
     merge_parser.add_argument(
@@ -202,7 +200,28 @@ def _add_tile_argument(parser: ArgumentParser) -> None:
     )
 
 
-def _add_set_argument(parser: ArgumentParser) -> None:
+def _parse_threshold(text: str) -> tuple[str, float]:
+    """Return the class name, or "" for all classes, and the value of a --threshold argument."""
+    name, _, value = text.rpartition("=")
+    try:
+        return name, float(value)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not a number, or NAME=number") from None
+
+
+def _add_prediction_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--threshold",
+        type=_parse_threshold,
+        action="append",
+        default=[],
+        metavar="[NAME=]VALUE",
+        help="the score that a segment must exceed, for one class or for all others",
+    )
+    parser.add_argument(
+        "--min-area", type=int, default=0, metavar="PIXELS", help="remove smaller segments"
+    )
+    _add_tile_argument(parser)
     parser.add_argument(
         "--set",
         nargs=2,

@@ -1,8 +1,8 @@
-"""Evaluators for mIoU and mask AP. Their ground truth is derived from the segments."""
+"""Evaluators for mIoU, mask AP and box AP. Their ground truth is derived from the segments."""
 
 import contextlib
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -17,6 +17,8 @@ from torch import Tensor
 from adapt.evaluation.class_groups import average_by_class_group
 from adapt.evaluation.evaluator import ContinualEvaluator, gather_to_main_process
 from adapt.utils.image_io import find_indices, run_length_encode
+
+Record = dict[str, Any]  # a COCO annotation or detection
 
 
 class SemanticEvaluator(ContinualEvaluator):
@@ -72,7 +74,9 @@ class SemanticEvaluator(ContinualEvaluator):
 
 
 class InstanceEvaluator(ContinualEvaluator):
-    """Computes COCO's mask AP over the thing classes, with pycocotools."""
+    """Computes COCO's mask AP and AP50 over the thing classes, with pycocotools."""
+
+    iou_type, key_prefix = "segm", ""
 
     def reset(self) -> None:
         self.thing_ids = sorted(category["id"] for category in self.classes if category["isthing"])
@@ -90,13 +94,17 @@ class InstanceEvaluator(ContinualEvaluator):
                 self.annotations.append(labels | {"segmentation": mask, "image_id": index})
         if (detections := output.get("detections")) is None:
             detections = instances_to_coco_json(output["instances"].to("cpu"), index)
-        for detection in self.map_to_dataset_ids(detections):
-            self.detections.append(detection | {"image_id": index, "iscrowd": 0})
+        detections = self.map_to_dataset_ids(detections)
+        self.detections += [d | {"image_id": index, "iscrowd": 0} for d in detections]
         # In a user's labels, void may hide an object of any class, so it is a crowd of each.
         if not self.dataset.is_fully_annotated and not id_map.all():
-            crowd = {"segmentation": rle.encode((id_map == 0).view(np.uint8)), "iscrowd": 1}
-            for category_id in {self.classes[d["category_id"]]["id"] for d in detections}:
-                self.annotations.append(crowd | {"category_id": category_id, "image_id": index})
+            crowds = self.list_void_crowds(rle.encode((id_map == 0).view(np.uint8)), detections)
+            self.annotations += [crowd | {"image_id": index, "iscrowd": 1} for crowd in crowds]
+
+    def list_void_crowds(self, void_mask: Any, detections: Sequence[Record]) -> list[Record]:
+        """Return the crowds that make `detections` in the RLE `void_mask` no false positives."""
+        category_ids = {detection["category_id"] for detection in detections}
+        return [{"segmentation": void_mask, "category_id": i} for i in category_ids]
 
     def evaluate(self) -> dict[str, Any]:
         rank_results = gather_to_main_process((self.annotations, self.detections))
@@ -107,19 +115,20 @@ class InstanceEvaluator(ContinualEvaluator):
                 self._build_coco(chain.from_iterable(records))
                 for records in zip(*rank_results, strict=True)
             )
-            coco_eval = COCOeval(ground_truth, predictions, "segm")
+            coco_eval = COCOeval(ground_truth, predictions, self.iou_type)
             coco_eval.params.areaRng, coco_eval.params.maxDets = coco_eval.params.areaRng[:1], [100]
             coco_eval.evaluate()
             coco_eval.accumulate()
-        # The precision is -1 for a class without ground truth.
-        precisions = coco_eval.eval["precision"].mean(axis=(0, 1, 3, 4)).tolist()
-        scores = {i: ap for i, ap in zip(self.thing_ids, precisions, strict=True) if ap >= 0}
-        return {
-            "ap": average_by_class_group(scores, self.classes_by_step),
-            "ap_per_class": [
+        # [IoU thresholds from 0.5 on, classes]. It is -1 for a class without ground truth.
+        precisions = coco_eval.eval["precision"].mean(axis=(1, 3, 4))
+        results: dict[str, Any] = {}
+        for key, values in {"ap": precisions.mean(0), "ap50": precisions[0]}.items():
+            scores = {i: v for i, v in zip(self.thing_ids, values.tolist(), strict=True) if v >= 0}
+            results[self.key_prefix + key] = average_by_class_group(scores, self.classes_by_step)
+            results[f"{self.key_prefix}{key}_per_class"] = [
                 100 * scores[c["id"]] if c["id"] in scores else None for c in self.classes
-            ],
-        }
+            ]
+        return results
 
     def _build_coco(self, records: Iterable[dict[str, Any]]) -> COCO:
         coco = COCO()
@@ -133,3 +142,18 @@ class InstanceEvaluator(ContinualEvaluator):
         }
         coco.createIndex()
         return coco
+
+
+class BoxEvaluator(InstanceEvaluator):
+    """Computes COCO's box AP and AP50, from the bounding boxes of the masks."""
+
+    iou_type, key_prefix = "bbox", "box_"
+
+    def list_void_crowds(self, void_mask: Any, detections: Sequence[Record]) -> list[Record]:
+        # The box of all void pixels may cover the image, so each detection gets its own crowd.
+        return [d for d in detections if rle.iou([d["segmentation"]], [void_mask], [1]) > 0.5]
+
+    def _build_coco(self, records: Iterable[Record]) -> COCO:
+        return super()._build_coco(
+            record | {"bbox": rle.toBbox(record["segmentation"]).tolist()} for record in records
+        )

@@ -36,6 +36,7 @@ from adapt.steps import (
     override_config,
     read_steps,
 )
+from adapt.thresholds import CLASS_THRESHOLDS_KEY, SCORE_THRESHOLD_KEY, override_thresholds
 from adapt.utils.image_io import MAX_PIXELS, MAX_TILED_PIXELS, RGBImage, convert_to_rgb, read_image
 
 ImageLike = str | os.PathLike[str] | Image.Image | NDArray[Any]
@@ -49,6 +50,9 @@ class Predictor:
         settings: Values of inference and device keys, such as `{"MODEL.DEVICE": "cpu"}`.
         tile_size: If set, images are not resized, but segmented in overlapping tiles of this size.
             By default, only the heads that were trained on tiles segment them.
+        threshold: The score that a segment must exceed, in place of the model's thresholds.
+        class_thresholds: Thresholds by class name, which take precedence over `threshold`.
+        min_area: Segments with fewer pixels are removed.
 
     Attributes:
         classes: The model's categories, in the order of its outputs.
@@ -61,7 +65,13 @@ class Predictor:
         checkpoint: str | Path,
         settings: Mapping[str, Any] | None = None,
         tile_size: int | None = None,
+        *,
+        threshold: float | None = None,
+        class_thresholds: Mapping[str, float] | None = None,
+        min_area: int = 0,
     ) -> None:
+        if min_area < 0:
+            raise InputError(f"the minimum area must be non-negative, not {min_area}")
         loaded_checkpoint = load_checkpoint(checkpoint)
         overrides = get_default_device_config() | parse_config_values(
             settings or {}, "the settings"
@@ -73,9 +83,13 @@ class Predictor:
             check_tile_size(tile_size)
             overrides["INPUT.TILE_SIZE"] = tile_size
         overrides["MODEL.WEIGHTS"] = get_weights_uri(loaded_checkpoint)
+        class_thresholds = dict(overrides.get(CLASS_THRESHOLDS_KEY, ()), **class_thresholds or {})
+        if overrides.keys() & {SCORE_THRESHOLD_KEY, CLASS_THRESHOLDS_KEY}:
+            overrides[CLASS_THRESHOLDS_KEY] = []  # the stored ones would hide the setting
         cfg = override_config(loaded_checkpoint.cfg, overrides, "the settings")
+        cfg = override_thresholds(cfg, threshold, class_thresholds)
         check_tile_config(cfg)
-        self._set_model(cfg, load_model(replace(loaded_checkpoint, cfg=cfg)))
+        self._set_model(cfg, load_model(replace(loaded_checkpoint, cfg=cfg)), min_area)
 
     @classmethod
     def from_model(cls, cfg: CfgNode, model: Segmenter) -> Self:
@@ -84,12 +98,12 @@ class Predictor:
         predictor._set_model(cfg, model)
         return predictor
 
-    def _set_model(self, cfg: CfgNode, model: Segmenter) -> None:
+    def _set_model(self, cfg: CfgNode, model: Segmenter, min_area: int = 0) -> None:
         self.cfg, self.model, steps = cfg.clone(), model, read_steps(cfg)
         self.cfg.defrost()  # it is the caller's, and the model does not read it again
         self.classes: list[Category] = list_categories(cfg)
         self._head_limits, self._tile_sizes = list_size_limits(steps), list_tile_sizes(steps)
-        self.uses_tiles = any(self._tile_sizes)
+        self.uses_tiles, self.min_area = any(self._tile_sizes), min_area
         self.max_pixels = MAX_TILED_PIXELS if self.uses_tiles else MAX_PIXELS
 
     @overload
@@ -106,11 +120,25 @@ class Predictor:
     def stream(self, images: Iterable[ImageLike]) -> Iterator[Segmentation]:
         """Yield each image's result, with at most one batch of images in memory."""
         arrays = (_load_image(image, self.max_pixels) for image in images)
-        if not self.uses_tiles:
-            yield from self._segment_images(arrays, 0)
-            return
-        for image in arrays:
-            yield reduce(overlay_results, (self._segment_tiles(image, s) for s in self._tile_sizes))
+        results = self._segment_images(arrays, 0)
+        if self.uses_tiles:
+            results = (
+                reduce(overlay_results, (self._segment_tiles(image, s) for s in self._tile_sizes))
+                for image in arrays
+            )
+        yield from map(self._remove_small_segments, results)
+
+    def _remove_small_segments(self, result: Segmentation) -> Segmentation:
+        """Apply `min_area`. It follows stitching, since a tile may hold a sliver of an object."""
+        for segment in result.segments:
+            if segment.area < self.min_area:
+                left, top, width, height = segment.bbox
+                window = slice(top, top + height), slice(left, left + width)
+                is_inside = result.ids[window] == segment.id
+                result.ids[window][is_inside] = 0
+                if result.semantic is not None and self.cfg.MODEL.MASK_FORMER.TEST.SEMANTIC_VOID:
+                    result.semantic[window][is_inside] = VOID_CATEGORY_ID
+        return replace(result, segments=[s for s in result.segments if s.area >= self.min_area])
 
     def _segment_tiles(self, image: RGBImage, tile_size: int) -> Segmentation:
         """Return the result of the heads that have `tile_size`, which is 0 for the whole image."""

@@ -1,10 +1,11 @@
 """Mask2Former for panoptic segmentation, as a Detectron2 meta-architecture."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, Self
 
+import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY, Backbone
 from torch import Tensor, nn
@@ -21,6 +22,7 @@ from adapt.modeling.vit_pixel_decoder import ViTPixelDecoder
 from adapt.ops.dispatch import can_use_triton
 from adapt.ops.gpu.module_graphs import ModuleGraphs
 from adapt.ops.lazy_masks import LazyMaskBatch
+from adapt.steps import list_categories
 from adapt.structures import (
     ImageSizes,
     PixelDecoderOutput,
@@ -28,6 +30,7 @@ from adapt.structures import (
     TargetBatch,
     TrainBatch,
 )
+from adapt.thresholds import get_class_thresholds
 
 
 @META_ARCH_REGISTRY.register()
@@ -36,6 +39,8 @@ class Mask2Former(Segmenter):
 
     It accepts a collated `TrainBatch` too. In eval mode it returns the results of `inference`.
     """
+
+    class_thresholds: Tensor | None  # [K], negative for a class that has `score_threshold`
 
     @configurable
     def __init__(
@@ -46,6 +51,7 @@ class Mask2Former(Segmenter):
         criterion: Criterion,
         score_threshold: float,
         overlap_threshold: float,
+        class_thresholds: Sequence[float | None] = (),
         token_class_weight: float = 0.0,
         use_cuda_graphs: bool = False,
         **kwargs: Any,
@@ -53,6 +59,10 @@ class Mask2Former(Segmenter):
         super().__init__(**kwargs)
         self.pixel_decoder, self.decoder, self.criterion = pixel_decoder, decoder, criterion
         self.score_threshold, self.overlap_threshold = score_threshold, overlap_threshold
+        table = torch.tensor([-1.0 if value is None else value for value in class_thresholds])
+        self.register_buffer(
+            "class_thresholds", table if (table >= 0).any() else None, persistent=False
+        )
         self.token_class_weight, self.use_cuda_graphs = token_class_weight, use_cuda_graphs
         self.inference_graphs = ModuleGraphs()
 
@@ -66,6 +76,7 @@ class Mask2Former(Segmenter):
     ) -> dict[str, Any]:
         arguments = super().from_config(cfg)
         backbone = backbone or build_backbone(cfg)
+        thresholds = get_class_thresholds(cfg)
         return arguments | {
             "backbone": backbone,
             "pixel_decoder": pixel_decoder or build_pixel_decoder(cfg, backbone),
@@ -73,6 +84,7 @@ class Mask2Former(Segmenter):
             "criterion": Criterion(cfg),
             "score_threshold": cfg.MODEL.MASK_FORMER.TEST.OBJECT_MASK_THRESHOLD,
             "overlap_threshold": cfg.MODEL.MASK_FORMER.TEST.OVERLAP_THRESHOLD,
+            "class_thresholds": [thresholds.get(c["name"]) for c in list_categories(cfg)],
             "token_class_weight": cfg.MODEL.MASK_FORMER.TOKEN_CLASS_WEIGHT,
             "use_cuda_graphs": cfg.MODEL.CUDA_GRAPHS,
         }
@@ -121,7 +133,21 @@ class Mask2Former(Segmenter):
             rows = slice(start, start := start + len(list(group)))
             probabilities, embeddings, mask_features = (tensor[rows] for tensor in outputs)
             masks = self.build_masks(embeddings, mask_features, image_sizes)
-            yield QueryBatch(probabilities, masks, self.score_threshold, self.overlap_threshold)
+            probabilities, score_threshold = self.apply_class_thresholds(probabilities)
+            yield QueryBatch(probabilities, masks, score_threshold, self.overlap_threshold)
+
+    def apply_class_thresholds(self, probabilities: Tensor) -> tuple[Tensor, float | Tensor]:
+        """Return `probabilities` [..., Q, K + 1], and one score threshold or one for each query.
+
+        A query whose top class has its own threshold loses its "no object" probability, which
+        would otherwise make every threshold below 0.5 act as 0.5 in a head with one class.
+        """
+        if self.class_thresholds is None:
+            return probabilities, self.score_threshold
+        class_scores, no_object = probabilities[..., :-1], probabilities[..., -1:]
+        thresholds = self.class_thresholds[class_scores.argmax(-1)]
+        probabilities = torch.cat([class_scores, no_object * (thresholds < 0)[..., None]], dim=-1)
+        return probabilities, thresholds.where(thresholds >= 0, self.score_threshold)
 
     def run_network(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Map normalized `images` [B, 3, H, W] to a `QueryPredictions` and its mask features."""

@@ -31,7 +31,7 @@ class QueryBatch(NamedTuple):
 
     probabilities: Tensor  # [B, Q, K + 1]
     masks: LazyMaskBatch
-    score_threshold: float | Tensor  # of all queries, or [Q]
+    score_threshold: float | Tensor  # of all queries, or [Q] or [B, Q]
     overlap_threshold: float | Tensor
 
 

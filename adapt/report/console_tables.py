@@ -11,7 +11,17 @@ from adapt.evaluation.class_groups import METRIC_NAMES
 if TYPE_CHECKING:
     from adapt.data.labels.summary import LabelSummary
 
-CLASS_SCORE_HEADERS = ["class", "PQ", "IoU", "AP", "segments"]
+_CLASS_SCORE_KEYS = {  # by header
+    "PQ": "pq",
+    "IoU": "class_iou",
+    "AP": "ap",
+    "AP50": "ap50",
+    "box AP": "box_ap",
+    "box AP50": "box_ap50",
+    "precision": "precision",
+    "recall": "recall",
+}
+CLASS_SCORE_HEADERS = ["class", *_CLASS_SCORE_KEYS, "segments"]
 
 
 def format_step_results(runs: Sequence[dict[str, Any]]) -> str:
@@ -140,12 +150,13 @@ def _format_table(rows: list[list[Any]], headers: list[str]) -> str:
 
 def list_class_scores(scores: dict[str, Any]) -> list[list[Any]]:
     """Return the rows of `CLASS_SCORE_HEADERS` for the `scores` of `adapt evaluate`, in percent."""
+    keys = _CLASS_SCORE_KEYS.values()
     rows = [
-        [row["name"], row["pq"], row["class_iou"], row["ap"], row["tp"] + row["fn"]]
+        [row["name"], *(row[key] for key in keys), row["tp"] + row["fn"]]
         for row in scores["per_class"].values()
     ]
-    num_segments = sum(row[-1] for row in rows)
-    rows.append(["mean", scores["All"]["pq"], scores["miou"], scores["ap"], num_segments])
+    means = scores | {"pq": scores["All"]["pq"], "class_iou": scores["miou"]}
+    rows.append(["mean", *(means[key] for key in keys), sum(row[-1] for row in rows)])
     return [
         [name, *(None if value is None else 100.0 * value for value in values), count]
         for name, *values, count in rows

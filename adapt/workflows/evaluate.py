@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,30 +19,28 @@ from adapt.errors import InputError
 from adapt.evaluation.error_analysis import ErrorEvaluator
 from adapt.evaluation.evaluator import PanopticEvaluator
 from adapt.evaluation.pq import METRICS
-from adapt.evaluation.semantic_instance import InstanceEvaluator, SemanticEvaluator
+from adapt.evaluation.semantic_instance import BoxEvaluator, InstanceEvaluator, SemanticEvaluator
 from adapt.inference.predictor import Predictor
 from adapt.inference.scoring import score_predictions
 from adapt.utils.env import describe_device
 
 logger = logging.getLogger(__name__)
+AP_KEYS = "ap", "ap50", "box_ap", "box_ap50"
 
 
 class EvaluationResult(NamedTuple):
-    # The layout of `adapt score`, as fractions. Each class also has `name`, `class_iou` and `ap`.
+    # The layout of `adapt score`, as fractions. Each class also has `name`, `class_iou`,
+    # `precision`, `recall` and the `AP_KEYS`, and their means are at the top level.
     scores: dict[str, Any]
     class_names: list[str]  # of the confusion matrix
     confusion: Any  # this and `worst_images` are from `ErrorEvaluator`
     worst_images: list[Any]
 
 
-def evaluate_checkpoint(
-    checkpoint_path: Path,
-    source: AnnotationSource,
-    settings: Mapping[str, Any],
-    tile_size: int | None = None,
+def evaluate_predictor(
+    predictor: Predictor, source: AnnotationSource, settings: Mapping[str, Any]
 ) -> EvaluationResult:
-    """Score the results of `Predictor` on the classes that both it and `source` have, by name."""
-    predictor = Predictor(checkpoint_path, settings, tile_size)
+    """Score `predictor`, which has `settings`, on the classes that `source` has too, by name."""
     # Instances cannot be joined across tiles.
     if not predictor.uses_tiles and "MODEL.MASK_FORMER.TEST.INSTANCE_ON" not in settings:
         predictor.model.instance_on = True
@@ -60,14 +59,14 @@ def evaluate_checkpoint(
         logger.info(
             "Evaluating %d images on %s", len(dataset), describe_device(predictor.model.device)
         )
-        results = _evaluate_predictor(predictor, dataset, Path(directory, "inference"))
+        results = _run_evaluators(predictor, dataset, Path(directory, "inference"))
     class_names = [category["name"] for category in classes]
     return EvaluationResult(
         _convert_scores(results), class_names, results["confusion"], results["worst_images"]
     )
 
 
-def _evaluate_predictor(
+def _run_evaluators(
     predictor: Predictor, dataset: PanopticDataset, output_directory: Path
 ) -> dict[str, Any]:
     classes_by_step = [predictor.classes]
@@ -77,7 +76,7 @@ def _evaluate_predictor(
         ErrorEvaluator(dataset, classes_by_step),
     ]
     if predictor.model.instance_on:
-        evaluators.append(InstanceEvaluator(dataset, classes_by_step))
+        evaluators += [cls(dataset, classes_by_step) for cls in (InstanceEvaluator, BoxEvaluator)]
     return score_predictions(predictor, dataset, DatasetEvaluators(evaluators))
 
 
@@ -89,12 +88,15 @@ def _convert_scores(results: Mapping[str, Any]) -> dict[str, Any]:
     for index, row in enumerate(results["per_class"]):
         if row["pq"] is not None:
             counts[row["isthing"]] += 1
-            per_class[row["id"]] = {key: row[key] for key in ("name", "tp", "fp", "fn", "iou")}
-            per_class[row["id"]] |= {metric: to_fraction(row[metric]) for metric in METRICS}
-            for key, source in {"class_iou": "iou_per_class", "ap": "ap_per_class"}.items():
-                per_class[row["id"]][key] = (
-                    to_fraction(results[source][index]) if source in results else None
-                )
+            class_scores = {key: row[key] for key in ("name", "tp", "fp", "fn", "iou")}
+            class_scores |= {metric: to_fraction(row[metric]) for metric in METRICS}
+            for key, source in {"class_iou": "iou", **{key: key for key in AP_KEYS}}.items():
+                values = results.get(f"{source}_per_class")
+                class_scores[key] = to_fraction(values[index]) if values else None
+            per_class[row["id"]] = class_scores | {
+                "precision": row["tp"] / max(1, row["tp"] + row["fp"]),
+                "recall": row["tp"] / max(1, row["tp"] + row["fn"]),
+            }
     groups = {
         "All": (results, sum(counts)),
         "Things": (results["things"], counts[1]),
@@ -104,5 +106,7 @@ def _convert_scores(results: Mapping[str, Any]) -> dict[str, Any]:
         name: {metric: to_fraction(means[metric]["all"]) for metric in METRICS} | {"n": count}
         for name, (means, count) in groups.items()
     }
-    means = {key: to_fraction(results.get(key, {}).get("all")) for key in ("miou", "ap")}
+    means = {key: to_fraction(results.get(key, {}).get("all")) for key in ("miou", *AP_KEYS)}
+    for key in ("precision", "recall"):
+        means[key] = fmean(row[key] for row in per_class.values()) if per_class else None
     return scores | means | {"per_class": per_class}

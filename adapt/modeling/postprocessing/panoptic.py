@@ -43,7 +43,7 @@ def assign_queries(
 ) -> QueryAssignment:
     """Assign pixels to the queries whose top class is an object with a score above `threshold`.
 
-    `probabilities` is [B, Q, K + 1], and a tensor `threshold` is [Q]. Only the pixels in
+    `probabilities` is [B, Q, K + 1], and a tensor `threshold` is [Q] or [B, Q]. Only the pixels in
     `is_counted` [B, H, W] count as assigned in the overlap ratios.
     """
     scores, classes = probabilities.max(-1)
