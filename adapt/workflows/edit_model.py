@@ -30,6 +30,7 @@ from adapt.steps import (
     read_steps,
     write_steps,
 )
+from adapt.thresholds import get_class_thresholds, replace_class_thresholds
 
 COMMAND_KEY = "command"  # in the `sources` of an edited checkpoint
 
@@ -53,7 +54,9 @@ def describe_classes(cfg: CfgNode) -> list[dict[str, Any]]:
                 row["images"] = None if None in counts else sum(counts)
                 row["size"], row["max_size"] = get_size_limits(head_cfg)
                 row["tile_size"] = head_cfg.INPUT.TILE_SIZE or None
-                row["threshold"] = head_cfg.MODEL.MASK_FORMER.TEST.OBJECT_MASK_THRESHOLD
+                row["threshold"] = get_class_thresholds(head_cfg).get(
+                    row["name"], head_cfg.MODEL.MASK_FORMER.TEST.OBJECT_MASK_THRESHOLD
+                )
     return list(rows.values())
 
 
@@ -179,9 +182,16 @@ def _check_same_trunk(
 
 
 def _replace_classes(head: StoredHead, classes: Iterable[TrainedClass]) -> StoredHead:
-    """Return `head` with one of `classes` for each of its outputs."""
+    """Return `head` with one of `classes` for each of its outputs, which keep their thresholds."""
     remaining = iter(classes)
     steps = [replace(s, classes=tuple(islice(remaining, len(s.classes)))) for s in head.steps]
+    pairs = zip(list_head_classes(head.steps), list_head_classes(steps), strict=True)
+    names = {old.category["name"]: new.category["name"] for old, new in pairs if not new.is_removed}
+    for index, step in enumerate(steps):
+        thresholds = get_class_thresholds(step.cfg).items()
+        steps[index] = replace_class_thresholds(
+            step, {names[n]: t for n, t in thresholds if n in names}
+        )
     return head._replace(steps=steps)
 
 

@@ -36,7 +36,7 @@ class HeadQueries(NamedTuple):
     is_own_class: Tensor  # [Q, K]
     has_statistics: Tensor  # [Q] whether the discriminant knows all of the head's classes
     hides_stuff: Tensor  # [Q] CONT.ADAPT_PLUS.SUBTRACT_FROM_STUFF
-    thresholds: Tensor  # [Q, 2] of the score and of the overlap
+    thresholds: Tensor  # [Q, 2] of the score, which may differ by class, and of the overlap
 
 
 def concatenate_queries(heads: Sequence[HeadQueries]) -> HeadQueries:

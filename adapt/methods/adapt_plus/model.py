@@ -249,6 +249,7 @@ class MultiHeadMask2Former(Segmenter):
         is_inside = (mask_logits > 0).float()
         (descriptors,) = pool_descriptors(is_inside[None], descriptor_maps, head.pool_sizes)
 
+        probabilities, score_threshold = head.apply_class_thresholds(probabilities)
         own_scores, num_queries = probabilities[:, :-1], len(probabilities)
         output_matrix = self.output_matrices.split(self.output_counts)[index]
         ignored_scores = own_scores @ (1 - output_matrix.sum(1, keepdim=True))
@@ -263,6 +264,9 @@ class MultiHeadMask2Former(Segmenter):
             torch.full([num_queries], settings.hides_stuff, device=self.device),
             self.thresholds[index].expand(num_queries, -1),
         )
+        if isinstance(score_threshold, Tensor):
+            thresholds = torch.stack([score_threshold, queries.thresholds[:, 1]], dim=-1)
+            queries = queries._replace(thresholds=thresholds)
         if not all(self.has_statistics[i] for i in self.active_indices):
             if head.statistics and self.has_statistics[index]:
                 # The discriminant cannot predict a class that has no statistics. A mask that is
