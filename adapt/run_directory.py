@@ -49,6 +49,9 @@ class RunDirectory:
     def get_last_checkpoint_path(self, step: int) -> Path:
         return self.get_step_directory(step) / "model_last.pth"
 
+    def get_training_state_path(self, step: int) -> Path:
+        return self.get_step_directory(step) / "training_state.pth"
+
     def get_inference_directory(self, step: int) -> Path:
         return self.get_step_directory(step) / "inference"
 

@@ -27,7 +27,7 @@ def test_benchmark_reports_every_workload(run_cli, monkeypatch):
     monkeypatch.setattr("adapt.bench.adapt_workloads.NUM_CACHED_ITERATIONS", 2)
     results = json.loads(run_cli("bench", *BENCH_ARGS))
     assert "cached_fp32" in format_benchmark(results)
-    for workload in ("inference", "incremental", "base"):
+    for workload in ("inference", "incremental", "base", "vit_inference", "vit_base"):
         adapt_metrics = results["measured"][f"{workload}_fp32"]
         baseline_metrics = results["measured"][f"peer_{workload}_fp32"]
         assert results["ratios"][f"{workload}_fp32"] == baseline_metrics["ms"] / adapt_metrics["ms"]

@@ -26,9 +26,9 @@ from adapt.engine.trainer import Trainer
 NUM_CACHED_ITERATIONS = 20
 
 
-def build_inference_workload(benchmark: BenchmarkConfig, use_bf16: bool) -> Workload:
-    """Return a workload that runs both decoders, fusion and post-processing on one image."""
-    model = _build_paper_model(_build_step_config(benchmark, 1, use_bf16)).eval()
+def build_inference_workload(benchmark: BenchmarkConfig, use_bf16: bool, step: int = 1) -> Workload:
+    """Return a workload that runs the model of `step` and its post-processing on one image."""
+    model = _build_paper_model(_build_step_config(benchmark, step, use_bf16)).eval()
     model.remove_teacher()
     if model.base_decoder is None:
         force_query_scores(model.decoder.classifier, NUM_SEGMENTS)

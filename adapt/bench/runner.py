@@ -5,17 +5,24 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
-from adapt.bench import adapt_workloads, transformers_workloads
+from adapt.bench import adapt_workloads, eomt_workloads, transformers_workloads
 from adapt.bench.benchmark_config import BenchmarkConfig, Workload
 from adapt.bench.profiling import count_flops, measure_peak_memory, measure_time
-from adapt.config import apply_overrides, get_config, load_preset_overrides
+from adapt.config import (
+    apply_overrides,
+    get_config,
+    load_config,
+    load_preset_overrides,
+)
 from adapt.errors import InputError
+from adapt.ops.dispatch import is_bf16_supported
 from adapt.ops.execution import enable_tf32
 from adapt.utils.allocator import configure_malloc
 from adapt.utils.env import resolve_device
@@ -39,7 +46,18 @@ WORKLOAD_GROUPS: dict[str, tuple[WorkloadBuilder, dict[str, WorkloadBuilder]]] =
         transformers_workloads.build_base_workload,
         {"base": adapt_workloads.build_base_workload},
     ),
+    "vit_inference": (
+        eomt_workloads.build_inference_workload,
+        {"vit_inference": partial(adapt_workloads.build_inference_workload, step=0)},
+    ),
+    "vit_base": (
+        eomt_workloads.build_base_workload,
+        {"vit_base": adapt_workloads.build_base_workload},
+    ),
 }
+# The model of the "vit" groups is what `adapt learn` trains on large objects, with no token cache.
+VIT_CONFIG = "learn/starter_cpu.yaml"
+VIT_OVERRIDES = ["INPUT.IMAGE_SIZE", "448", "INPUT.MAX_SIZE_TRAIN", "448", "CONT.CACHE.VIEWS", "0"]
 # The methods of the paper's Table 6.
 PRESETS_BY_METHOD = {"comformer": ["comformer"], "eclipse": ["eclipse"], "adapt": []}
 GPU_CALLS_PER_ROUND = 20  # exceeds the prefetched batch count, so that data loading is timed
@@ -83,13 +101,17 @@ def run_benchmark(
 
     with create_benchmark_config(overrides) as benchmark:
         device, notes = benchmark.device, []
-        if not _has_bf16(device):
+        batch_overrides = "SOLVER.IMS_PER_BATCH", str(benchmark.batch_size)
+        vit_cfg = load_config(VIT_CONFIG, [*VIT_OVERRIDES, *batch_overrides, *overrides])
+        vit_benchmark = replace(benchmark, cfg=vit_cfg)
+        if not is_bf16_supported(device):
             precisions = ["fp32"]
             notes.append("bf16 was not timed: this hardware has no native bf16 support.")
         for group, (baseline_builder, adapt_builders) in WORKLOAD_GROUPS.items():
             baseline = f"peer_{group}"
+            group_benchmark = vit_benchmark if group.startswith("vit") else benchmark
             cases = {
-                f"{name}_{precision}": BenchmarkCase(builder, benchmark, precision == "bf16")
+                f"{name}_{precision}": BenchmarkCase(builder, group_benchmark, precision == "bf16")
                 for name, builder in {baseline: baseline_builder, **adapt_builders}.items()
                 for precision in precisions
             }
@@ -98,7 +120,8 @@ def run_benchmark(
                 ratios[f"{name}_fp32"] = compute_speedup(f"{baseline}_fp32", f"{name}_fp32")
                 ratios[f"{name}_bf16"] = compute_speedup(f"{baseline}_fp32", f"{name}_bf16")
                 ratios[f"{name}_vs_autocast"] = compute_speedup(f"{baseline}_bf16", f"{name}_bf16")
-    machine = _describe_environment(benchmark)
+    vit_size = vit_cfg.INPUT.IMAGE_SIZE
+    machine = f"{_describe_environment(benchmark)}; ViT-S at {vit_size} x {vit_size}"
     return {"ratios": ratios, "measured": measurements, "machine": machine, "notes": notes}
 
 
@@ -150,11 +173,11 @@ def _measure_cases(
 ) -> dict[str, dict[str, float]]:
     """Time `cases` in round-robin order, and return their `ms`, `peak_mb` and `gflop`.
 
-    Values are per image if `group` is "inference", and otherwise per training iteration.
+    Values are per image if `group` ends in "inference", and otherwise per training iteration.
     """
     if num_rounds < 1:
         raise InputError(f"--rounds must be 1 or more, got {num_rounds}")
-    if group == "inference":  # short workloads have a higher timing variance
+    if group.endswith("inference"):  # short workloads have a higher timing variance
         num_rounds *= 3
     iteration_counts = {
         name: adapt_workloads.NUM_CACHED_ITERATIONS if name.startswith("cached") else 1
@@ -183,12 +206,6 @@ def _measure_cases(
     return {
         name: {"ms": 1e3 * statistics.median(durations[name]), **metrics[name]} for name in cases
     }
-
-
-def _has_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def _describe_environment(benchmark: BenchmarkConfig) -> str:

@@ -27,7 +27,7 @@ from adapt.modeling.backbone.resnet import BLOCKS_PER_STAGE
 def build_inference_workload(benchmark: BenchmarkConfig, use_bf16: bool) -> Workload:
     """Return a workload that runs one decoder and transformers' post-processing on one image."""
     model = _build_model(benchmark, NUM_BASE_CLASSES + NUM_NEW_CLASSES).eval()
-    images, _, _ = _build_batch(benchmark, 1, 0)
+    images, _, _ = build_batch(benchmark, 1, 0)
     force_query_scores(model.class_predictor, NUM_SEGMENTS)
     processor = transformers.Mask2FormerImageProcessor()
 
@@ -45,8 +45,8 @@ def build_inference_workload(benchmark: BenchmarkConfig, use_bf16: bool) -> Work
 def build_base_workload(benchmark: BenchmarkConfig, use_bf16: bool) -> Workload:
     """Return a workload that runs one training iteration of the base step."""
     model = _build_model(benchmark, NUM_BASE_CLASSES)
-    images, masks, labels = _build_batch(benchmark, benchmark.batch_size, 0)
-    return _build_training_workload(
+    images, masks, labels = build_batch(benchmark, benchmark.batch_size, 0)
+    return build_training_workload(
         model, lambda: model(images, masks, labels).loss, benchmark, use_bf16
     )
 
@@ -70,7 +70,7 @@ def build_incremental_workload(benchmark: BenchmarkConfig, use_bf16: bool) -> Wo
     ):
         module.requires_grad_(False).eval()
     force_query_scores(teacher_classifier, NUM_SEGMENTS)
-    images, true_masks, true_labels = _build_batch(benchmark, benchmark.batch_size, 1)
+    images, true_masks, true_labels = build_batch(benchmark, benchmark.batch_size, 1)
     matchings: list[Any] = []
     model.criterion.matcher.register_forward_hook(lambda _, __, output: matchings.append(output))
 
@@ -100,7 +100,7 @@ def build_incremental_workload(benchmark: BenchmarkConfig, use_bf16: bool) -> Wo
             logits[-1], probabilities, is_distilled, 4, 3
         )
 
-    return _build_training_workload(model, compute_loss, benchmark, use_bf16)
+    return build_training_workload(model, compute_loss, benchmark, use_bf16)
 
 
 def _add_pseudo_labels(
@@ -162,7 +162,7 @@ def _build_model(benchmark: BenchmarkConfig, num_classes: int) -> Any:
     return model.to(benchmark.device)
 
 
-def _build_batch(
+def build_batch(
     benchmark: BenchmarkConfig, batch_size: int, step: int
 ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
     image, id_map = (
@@ -177,7 +177,7 @@ def _build_batch(
     return normalized.expand(batch_size, -1, -1, -1).contiguous(), masks, [labels] * batch_size
 
 
-def _build_training_workload(
+def build_training_workload(
     model: nn.Module, compute_loss: Callable[[], Tensor], benchmark: BenchmarkConfig, use_bf16: bool
 ) -> Workload:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -75,13 +75,25 @@ def transfer_head(
             class_rows = torch.cat([class_rows, class_rows.mean(0, keepdim=True)])
             weights[key] = torch.cat([class_rows[rows], no_object_row])
         elif key in _QUERY_KEYS:
-            # With a seed of their own, they are equal in a first model and in an added step.
-            generator = torch.Generator().manual_seed(_QUERY_KEYS.index(key))
-            untrained = torch.randn(initial.shape, generator=generator)
-            weights[key] = torch.cat([trained[: len(initial)], untrained[len(trained) :]])
+            weights[key] = _resize_query_table(key, trained, len(initial))
         elif initial.shape == trained.shape:
             weights[key] = trained
     return weights
+
+
+def resize_queries(weights: Mapping[str, Tensor], cfg: CfgNode) -> Weights:
+    """Return the `weights` of a model of one head with the query count of `cfg`."""
+    count = cfg.MODEL.MASK_FORMER.NUM_OBJECT_QUERIES
+    return {
+        k: _resize_query_table(k, t, count) if k in _QUERY_KEYS else t for k, t in weights.items()
+    }
+
+
+def _resize_query_table(key: str, trained: Tensor, count: int) -> Tensor:
+    # With a seed of their own, further queries are equal in a first model and in an added step.
+    generator = torch.Generator().manual_seed(_QUERY_KEYS.index(key))
+    untrained = torch.randn(count, trained.shape[1], generator=generator)
+    return torch.cat([trained[:count], untrained[len(trained) :]])
 
 
 def _get_head_prefix(cfg: CfgNode, index: int) -> str:

@@ -110,7 +110,9 @@ def run_learn_command(args: Namespace) -> None:
     from adapt.data.labels.source import AnnotationSource
     from adapt.report.console_tables import format_learn_result
     from adapt.report.label_page import write_label_page
+    from adapt.report.training_page import write_training_page
     from adapt.workflows.learn import learn_classes
+    from adapt.workflows.learn_options import LearnOptions
 
     # Overrides are KEY VALUE pairs, so an odd count means that the first is the checkpoint path.
     checkpoint_path = Path(args.overrides.pop(0)) if len(args.overrides) % 2 else None
@@ -124,14 +126,16 @@ def run_learn_command(args: Namespace) -> None:
         val_source,
         args.out,
         args.overrides,
-        args.update,
-        args.tile,
+        LearnOptions(args.update, args.size, args.tile, args.model, args.max_objects, args.minutes),
         write_label_page,
     )
     table = format_learn_result(
         result.initial_results, result.final_results, result.trained_class_names
     )
-    print("", table, "", *result.notes, f"Model: {result.checkpoint_path}", sep="\n")
+    print("", table, "", *result.notes, sep="\n")
+    if page_path := write_training_page(result, table):
+        print(f"Curves: {page_path}")
+    print(f"Model: {result.checkpoint_path}")
 
 
 def run_evaluate_command(args: Namespace) -> None:

@@ -102,7 +102,25 @@ def build_parser() -> ArgumentParser:
     learn_parser.add_argument(
         "--update", action="append", default=[], metavar="NAME", help="train an existing class too"
     )
+    learn_parser.add_argument(
+        "--size",
+        type=int,
+        metavar="PIXELS",
+        help="the long side of the input; default: by the labels",
+    )
     _add_tile_argument(learn_parser)
+    learn_parser.add_argument(
+        "--model", choices=["small", "base"], help="the DINOv2 of a first model; default: small"
+    )
+    learn_parser.add_argument(
+        "--max-objects", type=int, metavar="N", help="per image; default: by the labels"
+    )
+    learn_parser.add_argument(
+        "--minutes",
+        type=float,
+        metavar="M",
+        help="train this long in all; also extends a finished run",
+    )
     _add_overrides_argument(learn_parser)
 
     evaluate_parser = add_command("evaluate", commands.run_evaluate_command)

@@ -24,13 +24,12 @@ class PeriodicCallback(HookBase):
 
 
 class ProgressBarHook(HookBase):
-    def __init__(self, description: str) -> None:
-        self.description = description
+    def __init__(self, description: str, total: int | None) -> None:
+        self.description, self.total = description, total
 
     def before_train(self) -> None:
-        trainer = self.trainer
         self.progress_bar = create_progress_bar(
-            None, self.description, total=trainer.max_iter, initial=trainer.start_iter
+            None, self.description, total=self.total, initial=self.trainer.start_iter
         )
 
     def after_step(self) -> None:

@@ -6,14 +6,20 @@ from dataclasses import dataclass
 import torch
 from detectron2.config import CfgNode
 
-from adapt.checkpoint.heads import StoredHead, join_heads, split_heads, transfer_head
+from adapt.checkpoint.heads import (
+    StoredHead,
+    join_heads,
+    resize_queries,
+    split_heads,
+    transfer_head,
+)
 from adapt.checkpoint.integrity import limit_parameters
 from adapt.checkpoint.pretrained import check_normalization, load_backbone_weights
 from adapt.checkpoint.serialization import Checkpoint
 from adapt.data.step_dataset import StepDataset
 from adapt.engine.build import Model, build_model, get_last_head
 from adapt.engine.iteration import derive_seed
-from adapt.steps import read_steps
+from adapt.steps import list_categories, read_steps
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,9 @@ def initialize_model(
         if cfg.MODEL.BACKBONE.WEIGHTS:
             check_normalization(cfg)
             load_backbone_weights(model.backbone, cfg.MODEL.BACKBONE.WEIGHTS)
+        if inputs.source_head:  # of another backbone
+            weights = transfer_head(inputs.source_head, head.state_dict(), list_categories(cfg))
+            head.load_weights(weights, "the initial head")
     elif resume_checkpoint:
         model.load_weights(checkpoint.weights, checkpoint.path)
     elif inputs.source_head or head is not model:
@@ -49,7 +58,7 @@ def initialize_model(
     elif cfg.CONT.TASK:
         head.load_previous_step(checkpoint.weights, checkpoint.path)
     else:
-        head.load_weights(checkpoint.weights, checkpoint.path)
+        head.load_weights(resize_queries(checkpoint.weights, cfg), checkpoint.path)
         head.statistics = None  # training the backbone invalidates them
     return model
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,9 @@ from adapt.continual import StepContext
 from adapt.continual.statistics_collection import collect_statistics
 from adapt.data.fingerprints import LABELS_KEY, Fingerprint
 from adapt.data.step_dataset import StepDataset
+from adapt.engine.best_weights import StopTraining
 from adapt.engine.build import Model, get_last_head
+from adapt.engine.held_out import STATE_KEY, HeldOutTraining
 from adapt.engine.hooks import PeriodicCallback, ProgressBarHook
 from adapt.engine.initialization import StepInputs, initialize_model
 from adapt.engine.planning import plan_head
@@ -44,6 +47,7 @@ def train_continual_step(
     evaluator: StepEvaluator | None,
     resume: bool,
     select_config: Callable[[Checkpoint], CfgNode] | None = None,
+    held_out: HeldOutTraining | None = None,
 ) -> Checkpoint:
     """Train the last step of `cfg`, from `plan_step`, and return its final checkpoint.
 
@@ -52,6 +56,7 @@ def train_continual_step(
         resume: Whether to continue an unfinished step and return a finished one unchanged. If
             false, an existing checkpoint raises `InputError`.
         select_config: Returns the config to save the trained model with.
+        held_out: Chooses the weights, the duration and the thresholds. It can extend a step.
     """
     step_dataset, initial_checkpoint = inputs.step_dataset, inputs.checkpoint
     step = cfg.CONT.TASK
@@ -65,24 +70,14 @@ def train_continual_step(
     ]
     if len(updated_labels):
         sources[UPDATED_CLASSES_KEY] = str(updated_labels.tolist())
-    existing_paths = (path for path in (final_path, last_path) if path.exists())
-    if resume_checkpoint := next(map(load_checkpoint, existing_paths), None):
-        if not resume:
-            raise InputError(
-                f"{resume_checkpoint.path} exists; pass --resume to keep it, "
-                "or use another OUTPUT_DIR"
-            )
-        stored_sources = resume_checkpoint.sources
-        is_same_source = {
-            LABELS_KEY: fingerprint.matches_digests(stored_sources, run.invalid_files_path),
-            INITIAL_WEIGHTS_KEY: stored_sources.get(INITIAL_WEIGHTS_KEY) == initial_digest,
-            UPDATED_CLASSES_KEY: stored_sources.get(UPDATED_CLASSES_KEY)
-            == sources.get(UPDATED_CLASSES_KEY),
-        }
-        check_resumable(resume_checkpoint, cfg, is_same_source)
-        if resume_checkpoint.trainer is None:
+    resume_checkpoint = _load_existing_checkpoint(cfg, run, resume, fingerprint, sources)
+    trainer_state = resume_checkpoint.trainer if resume_checkpoint else None
+    is_extension = resume_checkpoint is not None and trainer_state is None
+    if resume_checkpoint and is_extension:
+        last_path.unlink(missing_ok=True)  # it remains if the run was killed after saving
+        trainer_state = held_out.load_extension_state() if held_out else None
+        if trainer_state is None:
             logger.info("Step %d is already trained", step)
-            last_path.unlink(missing_ok=True)  # it remains if the run was killed after saving
             return resume_checkpoint
 
     if comm.is_main_process():
@@ -90,11 +85,15 @@ def train_continual_step(
     model = initialize_model(cfg, inputs, resume_checkpoint)
 
     def save_last_checkpoint(trainer_state: dict[str, Any]) -> None:
-        save_checkpoint(last_path, cfg, model.state_dict(), sources, trainer_state)
+        if held_out and is_extension:  # the final checkpoint stays valid meanwhile
+            held_out.save_state(trainer_state)
+        else:
+            save_checkpoint(last_path, cfg, model.state_dict(), sources, trainer_state)
 
     def save_final_checkpoint() -> None:
-        checkpoint = Checkpoint(final_path, cfg, model.state_dict(), "", sources, None)
-        final_cfg = select_config(checkpoint) if select_config else cfg
+        final_cfg = held_out.store_thresholds(cfg) if held_out else cfg
+        checkpoint = Checkpoint(final_path, final_cfg, model.state_dict(), "", sources, None)
+        final_cfg = select_config(checkpoint) if select_config else final_cfg
         save_checkpoint(final_path, final_cfg, checkpoint.weights, sources)
         last_path.unlink(missing_ok=True)
 
@@ -104,10 +103,31 @@ def train_continual_step(
         lambda: evaluator(model) if evaluator else {},
     )
     with enable_token_cache(cfg, model), fingerprint.record_on_error(run.invalid_files_path):
-        trainer_state = resume_checkpoint.trainer if resume_checkpoint else None
         step_directory = run.get_step_directory(step)
-        _train_model(cfg, model, step_dataset, step_directory, trainer_state, callbacks)
+        _train_model(cfg, model, step_dataset, step_directory, trainer_state, callbacks, held_out)
     return load_checkpoint(final_path)
+
+
+def _load_existing_checkpoint(
+    cfg: CfgNode, run: RunDirectory, resume: bool, fingerprint: Fingerprint, sources: dict[str, str]
+) -> Checkpoint | None:
+    """Return the step's final or else its last checkpoint, after checking that it is this run's."""
+    step = cfg.CONT.TASK
+    paths = run.get_final_checkpoint_path(step), run.get_last_checkpoint_path(step)
+    checkpoint = next((load_checkpoint(path) for path in paths if path.exists()), None)
+    if checkpoint is None:
+        return None
+    if not resume:
+        raise InputError(
+            f"{checkpoint.path} exists; pass --resume to keep it, or use another OUTPUT_DIR"
+        )
+    is_same_source = {
+        LABELS_KEY: fingerprint.matches_digests(checkpoint.sources, run.invalid_files_path)
+    }
+    for key in (INITIAL_WEIGHTS_KEY, UPDATED_CLASSES_KEY):
+        is_same_source[key] = checkpoint.sources.get(key) == sources.get(key)
+    check_resumable(checkpoint, cfg, is_same_source)
+    return checkpoint
 
 
 class _Callbacks(NamedTuple):
@@ -123,6 +143,7 @@ def _train_model(
     step_directory: Path,
     trainer_state: dict[str, Any] | None,
     callbacks: _Callbacks,
+    held_out: HeldOutTraining | None,
 ) -> None:
     """Run the method's step hooks and the remaining iterations, and save the final checkpoint."""
     step, head, head_cfg = cfg.CONT.TASK, get_last_head(model), cfg
@@ -138,11 +159,24 @@ def _train_model(
             model.fit_discriminant()
         head.method.start_step(head, context)
     training_data = head.method.select_training_data(step_dataset)
-    trainer = Trainer(head_cfg, head, training_data, step_directory, trainer_state)
-    _log_step_summary(cfg, trainer)
+    trainer_cfg = held_out.plan_schedule(head_cfg) if held_out else head_cfg
+    trainer = Trainer(trainer_cfg, head, training_data, step_directory, trainer_state)
+    max_iter = None if held_out and held_out.minutes else get_max_iter(cfg)
+    _log_step_summary(
+        cfg,
+        trainer,
+        f"{held_out.minutes:g} minutes"
+        if held_out and held_out.minutes
+        else f"{max_iter} iterations",
+    )
+    if held_out:  # its hook runs first, so that a checkpoint has the state after the iteration
+        trainer.register_hooks([held_out.build_hook(head_cfg, head, trainer_state)])
+
+    def get_trainer_state() -> dict[str, Any]:
+        return trainer.state_dict() | ({STATE_KEY: held_out.hook.state_dict()} if held_out else {})
 
     def save_last_checkpoint() -> None:
-        callbacks.save_last_checkpoint(trainer.state_dict())
+        callbacks.save_last_checkpoint(get_trainer_state())
 
     def evaluate_model() -> None:
         results = callbacks.evaluate_model().get("pq", {})
@@ -154,10 +188,16 @@ def _train_model(
         open_trackers(cfg, step_directory, resume=trainer_state is not None) as trackers,
         preemption_hook.catch_signals(),
     ):
-        hooks = _build_hooks(cfg, step_directory, save_last_checkpoint, evaluate_model, trackers)
+        hooks = _build_hooks(
+            cfg, max_iter, step_directory, save_last_checkpoint, evaluate_model, trackers
+        )
         trainer.register_hooks([preemption_hook, *hooks])
-        trainer.fit()
+        with suppress(StopTraining):
+            trainer.fit()
+        if held_out:
+            held_out.finish_training(head, get_trainer_state())
         if not step:  # the backbone is now final
+            head.statistics = None  # an extended step has those of its first end
             collect_statistics(head, context)
         head.method.finish_step(head, context)
         if comm.is_main_process():
@@ -167,6 +207,7 @@ def _train_model(
 
 def _build_hooks(
     cfg: CfgNode,
+    max_iter: int | None,
     step_directory: Path,
     save_last_checkpoint: Callable[[], None],
     evaluate_model: Callable[[], None],
@@ -176,7 +217,7 @@ def _build_hooks(
     if not comm.is_main_process():
         return [evaluation_hook]
     writers = [
-        CommonMetricPrinter(get_max_iter(cfg)),
+        CommonMetricPrinter(max_iter),
         JSONWriter(str(step_directory / "metrics.json")),
         TensorboardXWriter(str(step_directory)),
         *trackers,
@@ -186,21 +227,21 @@ def _build_hooks(
         # Save before evaluating, so that a failed evaluation is resumable.
         PeriodicCallback(cfg.TEST.EVAL_PERIOD, save_last_checkpoint),
         evaluation_hook,
-        ProgressBarHook(f"step {cfg.CONT.TASK}"),
+        ProgressBarHook(f"step {cfg.CONT.TASK}", max_iter),
         PeriodicWriter(writers),
     ]
 
 
-def _log_step_summary(cfg: CfgNode, trainer: Trainer) -> None:
+def _log_step_summary(cfg: CfgNode, trainer: Trainer, duration: str) -> None:
     step_dataset = trainer.step_dataset
     logger.info("Device: %s", describe_device(trainer.device))
     logger.debug("Config:\n%s", cfg.dump())
     logger.info(
-        "Step %d: %d classes, %d images, %d iterations%s, %.2fM parameters to train",
+        "Step %d: %d classes, %d images, %s%s, %.2fM parameters to train",
         cfg.CONT.TASK,
         len(step_dataset.current_category_ids),
         len(step_dataset.image_indices),
-        get_max_iter(cfg),
+        duration,
         f" (resuming after {trainer.first_iteration})" if trainer.first_iteration else "",
         sum(parameter.numel() for parameter in trainer.runner.parameters) / 1e6,
     )

@@ -35,12 +35,12 @@ def autocast_bf16(device: torch.device, enabled: bool) -> AbstractContextManager
     """Return a bf16 autocast context, which is disabled unless `enabled` and supported."""
     if device.type == "meta":
         return nullcontext()
-    enabled = enabled and _is_bf16_supported(device)
+    enabled = enabled and is_bf16_supported(device)
     return torch.autocast(device.type, torch.bfloat16 if enabled else None, enabled)
 
 
 @cache
-def _is_bf16_supported(device: torch.device) -> bool:
+def is_bf16_supported(device: torch.device) -> bool:
     """Return whether `device` has bf16 instructions. Emulating them is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)

@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -74,6 +74,22 @@ def plot_scores_by_class_order(comparisons: Sequence[ProtocolComparison]) -> byt
         axes.plot(points, [row] * len(points), ".", color="C0", alpha=0.6)
     axes.set_xlabel(f"All {comparisons[0].metric_name} after the last step")
     axes.invert_yaxis()
+    return _render_svg(figure)
+
+
+@matplotlib.rc_context(RC_PARAMS)
+def plot_training_curves(
+    iterations: Sequence[int], curves: Mapping[str, Sequence[float]], marked_index: int
+) -> bytes:
+    """Return an SVG with a panel for each of `curves` that has values."""
+    curves = {title: values for title, values in curves.items() if values}
+    figure = Figure((11, 3.4), layout="constrained")
+    for index, (title, values) in enumerate(curves.items(), 1):
+        axes = figure.add_subplot(1, len(curves), index, title=title, xlabel="iteration")
+        axes.plot(iterations, values, "o-", ms=4)
+        axes.axvline(iterations[marked_index], color="gray", linestyle="--")
+        axes.set_ylim(bottom=0)
+        axes.grid(alpha=0.25)
     return _render_svg(figure)
 
 

@@ -2,24 +2,22 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from detectron2.config import CfgNode
 
-from adapt.categories import Category
 from adapt.checkpoint.compatibility import check_config_matches, check_previous_checkpoint
-from adapt.checkpoint.heads import StoredHead, split_heads
 from adapt.checkpoint.serialization import Checkpoint, load_checkpoint
 from adapt.config import parse_overrides, replace_config_values, select_scope
 from adapt.config_keys import Scope
 from adapt.data.dataset import PanopticDataset
-from adapt.data.labels.category_mapping import remap_categories
 from adapt.data.labels.source import AnnotationSource
-from adapt.data.labels.splits import get_source_keys, split_train_val
 from adapt.data.labels.summary import LabelSummary, summarize_step
-from adapt.data.labels.tiling import write_tiled_dataset
 from adapt.data.step_dataset import StepDataset
+from adapt.engine.best_weights import Progress
+from adapt.engine.held_out import HeldOutTraining
 from adapt.engine.initialization import StepInputs
 from adapt.engine.planning import plan_step
 from adapt.engine.step_training import train_continual_step
@@ -27,19 +25,24 @@ from adapt.errors import InputError
 from adapt.inference.scoring import PredictorEvaluator
 from adapt.run_directory import WEIGHTS_KEY, RunDirectory
 from adapt.steps import get_size_limits, list_categories, read_steps
-from adapt.workflows.learn_config import (
-    adds_head,
-    build_continued_config,
-    build_head_config,
-    check_overrides,
-    get_schedule,
-    get_size_config,
-    load_first_model_config,
-    load_starter_model,
-    resolve_updated_classes,
-    select_source_head,
+from adapt.thresholds import CLASS_THRESHOLDS_KEY, SCORE_THRESHOLD_KEY
+from adapt.workflows.learn_config import get_schedule, select_start
+from adapt.workflows.learn_data import cut_into_tiles, load_datasets
+from adapt.workflows.learn_diagnosis import diagnose_classes
+from adapt.workflows.learn_notes import (
+    describe_confusions,
+    describe_coverage,
+    describe_progress,
+    describe_update,
 )
-from adapt.workflows.learn_notes import describe_confusions, describe_coverage, describe_update
+from adapt.workflows.learn_options import (
+    LearnOptions,
+    adds_head,
+    check_options,
+    check_overrides,
+    resolve_updated_classes,
+)
+from adapt.workflows.learn_sizes import plan_sizes
 from adapt.workflows.learn_update import UpdateSelector
 from adapt.workflows.run_context import lock_run_directory, log_to_step_file
 
@@ -53,6 +56,7 @@ class LearnResult(NamedTuple):
     final_results: list[dict[str, Any]]
     trained_class_names: list[str]
     notes: list[str]  # caveats on the scores
+    progress: Progress | None
 
 
 def learn_classes(
@@ -61,65 +65,63 @@ def learn_classes(
     val_source: AnnotationSource | None,
     output_directory: Path,
     overrides: Sequence[str],
-    update_names: Sequence[str] = (),
-    tile_size: int | None = None,
-    write_label_page: Callable[[Path, list[LabelSummary]], None] | None = None,
+    options: LearnOptions,
+    write_label_page: Callable[[Path, list[LabelSummary]], None],
 ) -> LearnResult:
     """Train one step on the new classes in `train_source`, and evaluate it on held-out images.
 
     Without `checkpoint_path`, train a base model. Without `val_source`, use the source's own
     validation split, or hold out a part of the training images. Annotations of previous classes
-    only measure forgetting, unless they are in `update_names`. With `tile_size`, the step trains
-    on tiles at full resolution. `write_label_page` runs before training.
+    only measure forgetting, unless `options` name them. `write_label_page` runs before training.
     """
     values = parse_overrides(overrides)
     check_overrides(values, checkpoint_path)
     previous = load_checkpoint(checkpoint_path) if checkpoint_path else None
+    check_options(options, values, previous)
     previous_steps = read_steps(previous.cfg) if previous else []
     classes_by_step = previous.cfg.MODEL.CLASSES if previous else []
     previous_classes = list_categories(previous.cfg) if previous else []
-    updated_classes = resolve_updated_classes(update_names, previous_classes, values)
+    updated_classes = resolve_updated_classes(options.update_names, previous_classes, values)
     step, run = len(previous_steps), RunDirectory(output_directory)
     val_source = val_source or (train_source if train_source.has_val_split() else None)
 
-    cfg, initial_checkpoint, source_head = _select_start(previous, updated_classes, values)
+    cfg, initial_checkpoint, source_head = select_start(
+        previous, updated_classes, values, options.model_name
+    )
     run_values = {
         "CONT.TASK": step,
         "DATASETS.TRAIN": [str(train_source.path)],
         "DATASETS.TEST": [str((val_source or train_source).path)],
         "OUTPUT_DIR": str(output_directory),
     }
-    if tile_size is None:  # a head that starts from a head of tiles has its scale
-        tile_size = values.get("INPUT.TILE_SIZE", cfg.INPUT.TILE_SIZE) or None
-    cfg = replace_config_values(cfg, get_size_config(tile_size, values) | values | run_values)
+    cfg = replace_config_values(cfg, values | run_values)
     if previous:
         check_previous_checkpoint(previous, cfg, classes_by_step)
     _check_previous_result(run, step, previous)
     with lock_run_directory(run, "learn"), log_to_step_file(run, step):
         label_directory = run.get_step_directory(step) / "labels"
-        train_dataset = _load_train_dataset(
-            train_source, label_directory, previous_classes, updated_classes
+        train_dataset, val_dataset = load_datasets(
+            train_source, val_source, label_directory, previous_classes, updated_classes, cfg.SEED
         )
         new_classes = train_dataset.categories[len(previous_classes) :]
-        if val_source:
-            val_dataset = _load_val_dataset(val_source, label_directory, train_dataset, new_classes)
-        else:
-            train_dataset, val_dataset = split_train_val(train_dataset, cfg.SEED)
-        train_dataset, val_tiles = _cut_into_tiles(
-            train_dataset, val_dataset, tile_size, label_directory
+        build_step_dataset = partial(
+            StepDataset,
+            classes_by_step=[*classes_by_step, new_classes],
+            updated_labels=[previous_classes.index(category) for category in updated_classes],
+        )
+        cfg = plan_sizes(cfg, build_step_dataset(train_dataset), options, values)
+        train_dataset, val_tiles = cut_into_tiles(
+            train_dataset, val_dataset, cfg.INPUT.TILE_SIZE, label_directory
         )
         logger.info(
             "Training on %d labelled images, evaluating on %d", len(train_dataset), len(val_dataset)
         )
-        step_dataset = StepDataset(
-            train_dataset,
-            [*classes_by_step, new_classes],
-            updated_labels=[previous_classes.index(category) for category in updated_classes],
+        step_dataset = build_step_dataset(train_dataset)
+        cfg = replace_config_values(
+            cfg, get_schedule(cfg, step_dataset, values, options.max_objects)
         )
-        cfg = replace_config_values(cfg, get_schedule(cfg, step_dataset, values))
-        if write_label_page:
-            summaries = summarize_step(step, step_dataset, val_tiles, get_size_limits(cfg))
-            write_label_page(run.get_step_directory(step), summaries)
+        summaries = summarize_step(step, step_dataset, val_tiles, get_size_limits(cfg))
+        write_label_page(run.get_step_directory(step), summaries)
         cfg = plan_step(cfg, previous_steps, step_dataset)
 
         evaluator, initial_results = None, []
@@ -131,9 +133,12 @@ def learn_classes(
         if updated_classes:
             selector = UpdateSelector(val_dataset, updated_classes, initial_results)
         inputs = StepInputs(step_dataset, initial_checkpoint, source_head)
-        checkpoint = train_continual_step(cfg, run, inputs, evaluator, True, selector)
+        held_out = _plan_held_out_training(cfg, run, val_tiles, options.minutes, values)
+        checkpoint = train_continual_step(cfg, run, inputs, evaluator, True, selector, held_out)
         # A finished step is reused, and the scores must be those of its file.
         inference_values = select_scope(read_steps(cfg)[-1].cfg, Scope.INFERENCE)
+        if held_out and held_out.selects_thresholds:
+            del inference_values[CLASS_THRESHOLDS_KEY]
         check_config_matches(checkpoint, inference_values, _INFERENCE_HINT)
         final_results = []
         if evaluator:  # an update may have left a head out of `cfg`
@@ -144,82 +149,40 @@ def learn_classes(
             final_results = entry["per_class"]
 
     trained_classes = [*updated_classes, *new_classes]
+    progress = held_out.load_progress() if held_out else None
     val_description = (
         f"of {val_source.path}" if val_source else f"held out from {train_source.path}"
     )
     notes = describe_update(checkpoint.cfg, updated_classes)
+    notes += describe_progress(progress)
     notes += describe_coverage(val_dataset, val_description, previous_classes, trained_classes)
     notes += describe_confusions(checkpoint, new_classes)
-    trained_class_names = [category["name"] for category in trained_classes]
-    return LearnResult(checkpoint.path, initial_results, final_results, trained_class_names, notes)
+    notes += diagnose_classes(
+        checkpoint, cfg.MODEL.DEVICE, summaries[0], val_dataset, final_results
+    )
+    names = [category["name"] for category in trained_classes]
+    return LearnResult(checkpoint.path, initial_results, final_results, names, notes, progress)
 
 
-def _select_start(
-    previous: Checkpoint | None, updated_classes: Sequence[Category], overrides: Mapping[str, Any]
-) -> tuple[CfgNode, Checkpoint | None, StoredHead | None]:
-    """Return the step's default config, and the `checkpoint` and `source_head` of its inputs."""
-    if previous is None:
-        starter = load_starter_model(overrides)
-        cfg = load_first_model_config(starter is not None, overrides)
-        return cfg, starter, split_heads(starter)[1][0] if starter else None
-    if not adds_head(overrides):
-        return build_continued_config(previous), previous, None
-    source_head, is_starter = select_source_head(previous, updated_classes)
-    cfg = build_head_config(previous, None if is_starter else source_head, overrides)
-    return cfg, previous, source_head
-
-
-def _cut_into_tiles(
-    train_dataset: PanopticDataset,
-    val_dataset: PanopticDataset,
-    tile_size: int | None,
-    label_directory: Path,
-) -> list[PanopticDataset]:
-    return [
-        write_tiled_dataset(dataset, tile_size, label_directory / f"{name}_tiles.json")
-        if tile_size and len(dataset)
-        else dataset
-        for name, dataset in {"train": train_dataset, "val": val_dataset}.items()
-    ]
-
-
-def _load_train_dataset(
-    source: AnnotationSource,
-    label_directory: Path,
-    previous_classes: list[Category],
-    updated_classes: Sequence[Category],
-) -> PanopticDataset:
-    """Return a dataset whose categories are `previous_classes` followed by the new classes."""
-    logger.info("Classes in %s:", source.path)
-    dataset = source.read_dataset(label_directory / "train.json", previous_classes)
-    dataset = remap_categories(dataset, previous_classes)
-    annotated_ids = dataset.all_segments.category_ids[~dataset.all_segments.is_crowd]
-    for category in updated_classes:
-        if category["id"] not in annotated_ids:
-            raise InputError(
-                f"{source.path} has no annotation of {category['name']!r} to update it with"
-            )
-    if len(dataset.categories) <= len(previous_classes) and not updated_classes:
-        names = ", ".join(c["name"] for c in previous_classes if c["id"] in annotated_ids)
-        raise InputError(
-            f"{source.path} has no new class to learn; the model already has {names}. "
-            "To train one of those on these labels, pass --update NAME"
-        )
-    return dataset
-
-
-def _load_val_dataset(
-    source: AnnotationSource,
-    label_directory: Path,
-    train_dataset: PanopticDataset,
-    new_classes: Sequence[Category],
-) -> PanopticDataset:
-    logger.info("Classes in %s:", source.path)
-    classes = train_dataset.categories
-    val_dataset = source.read_dataset(label_directory / "val.json", classes, is_validation=True)
-    val_dataset = remap_categories(val_dataset, classes, new_classes)
-    _warn_split_overlap(train_dataset, val_dataset)
-    return val_dataset
+def _plan_held_out_training(
+    cfg: CfgNode,
+    run: RunDirectory,
+    dataset: PanopticDataset,
+    minutes: float | None,
+    overrides: Mapping[str, Any],
+) -> HeldOutTraining | None:
+    """Return None for a step that continues a head, whose old classes `dataset` cannot protect."""
+    if cfg.CONT.TASK and not adds_head(overrides):
+        return None
+    has_constant_rate = not cfg.SOLVER.POLY_LR_POWER
+    return HeldOutTraining(
+        dataset,
+        run,
+        cfg.CONT.TASK,
+        minutes,
+        stops_early=has_constant_rate and "SOLVER.MAX_ITER" not in overrides,
+        selects_thresholds=overrides.keys().isdisjoint([SCORE_THRESHOLD_KEY, CLASS_THRESHOLDS_KEY]),
+    )
 
 
 def _build_evaluator(
@@ -254,16 +217,4 @@ def _check_previous_result(run: RunDirectory, step: int, checkpoint: Checkpoint 
         raise InputError(
             f"{run.results_path} records a different weight digest for step {step - 1} than "
             f"that of {checkpoint.path}; set a different --out"
-        )
-
-
-def _warn_split_overlap(train_dataset: PanopticDataset, val_dataset: PanopticDataset) -> None:
-    val_paths = val_dataset.list_image_paths()
-    keys = get_source_keys([*val_paths, *train_dataset.list_image_paths()])
-    train_keys = set(keys[len(val_paths) :])
-    if shared_paths := [p for p, key in zip(val_paths, keys, strict=False) if key in train_keys]:
-        logger.warning(
-            "%d images of --val are training images or copies of them, such as %s, so their PQ is "
-            "not held out. If --val has a separate image directory, pass it as --val-images.",
-            *(len(shared_paths), shared_paths[0]),
         )

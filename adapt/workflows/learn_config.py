@@ -1,13 +1,13 @@
 """The config of an `adapt learn` step, and the head that it starts from."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
 
-from adapt.categories import Category, find_classes
+from adapt.categories import Category
 from adapt.checkpoint.compatibility import get_default_device_config
 from adapt.checkpoint.heads import StoredHead, split_heads
 from adapt.checkpoint.pretrained import get_timm_config
@@ -21,22 +21,28 @@ from adapt.config import (
     select_config_values,
     select_scope,
 )
-from adapt.config_keys import Scope, get_scope
+from adapt.config_keys import Scope
 from adapt.continual.method import get_method_class
-from adapt.data.labels.tiling import check_tile_size
 from adapt.data.step_dataset import StepDataset
-from adapt.errors import InputError
 from adapt.modeling.backbone.vit import has_plain_vit
 from adapt.steps import list_predicted_ids, read_steps
+from adapt.thresholds import CLASS_THRESHOLDS_KEY
 from adapt.utils.env import resolve_device
+from adapt.workflows.learn_options import (
+    DEFAULT_METHOD,
+    QUERY_COUNT_KEY,
+    VIT_NAMES,
+    adds_head,
+    changes_architecture,
+)
+from adapt.workflows.learn_sizes import choose_query_count
 
-NUM_INCREMENTAL_EPOCHS, NUM_BASE_EPOCHS = 80, 100  # capped by the config's iteration count
-MIN_ITERATIONS = 200
+logger = logging.getLogger(__name__)
+# The epochs and the minimum iteration count. The config's iteration count is the maximum.
+CONTINUED_SCHEDULE, DECAYING_SCHEDULE, AVERAGED_SCHEDULE = (80, 200), (100, 200), (50, 800)
 EPOCHS_PER_VIEW, MIN_VIEWS = 20, 4  # a view is one cached augmentation of an image
 MAX_CPU_BATCH_SIZE = 4
-QUERIES_PER_SEGMENT, MAX_QUERIES = 1.25, 300  # for the most crowded training image
 MAX_LEARNING_RATE = 0.004
-DEFAULT_METHOD = "adapt_plus"  # the only one that retains classes absent from a step's images
 # A head that starts from another keeps these keys too, since they suit its trunk.
 _INHERITED_KEYS = (
     "INPUT.IMAGE_SIZE",
@@ -47,47 +53,31 @@ _INHERITED_KEYS = (
     "MODEL.MASK_FORMER.TRAIN_NUM_POINTS",
     "MODEL.MASK_FORMER.TOKEN_CLASS_WEIGHT",
 )
-_DERIVED_KEYS = {  # key prefixes that `adapt learn` sets, with the hint for an override
-    ("MODEL.WEIGHTS", "CONT.WEIGHTS", "CONT.TASK"): "pass the checkpoint as the first argument",
-    ("DATASETS.",): "use --data, --images, --val and --val-images",
-    ("INPUT.TILE_SIZE",): "use --tile",
-    ("OUTPUT_DIR",): "use --out",
-    (
-        "CONT.BASE_CLS",
-        "CONT.INC_CLS",
-        "CONT.ORDER",
-        "MODEL.CLASSES",
-        "MODEL.STEPS",
-    ): "--data sets the classes",
-}
 
 
-def check_overrides(overrides: Mapping[str, Any], checkpoint_path: Path | None) -> None:
-    """Reject the overrides that `adapt learn` would otherwise ignore."""
-    for key, value in overrides.items():
-        hint = next((text for keys, text in _DERIVED_KEYS.items() if key.startswith(keys)), None)
-        if checkpoint_path and key == "MODEL.BACKBONE.WEIGHTS":
-            hint = f"the backbone's weights come from {checkpoint_path}"
-        if checkpoint_path and key == "MODEL.VIT.FROZEN" and not value and adds_head(overrides):
-            raise InputError(f"adapt learn does not take {key} False: earlier heads share the ViT")
-        if hint and value:
-            raise InputError(f"adapt learn does not take {key} {value}: {hint}")
-
-
-def adds_head(overrides: Mapping[str, Any]) -> bool:
-    return get_method_class(overrides.get("CONT.METHOD", DEFAULT_METHOD)).trains_own_head
-
-
-def load_starter_model(overrides: Mapping[str, Any]) -> Checkpoint | None:
-    """Return the starter model, unless `overrides` ask for an architecture that it does not fit."""
-    keys = overrides.keys() - {"MODEL.MASK_FORMER.NUM_OBJECT_QUERIES"}
-    changes_architecture = any(
-        get_scope(key) in Scope.ARCHITECTURE or key.startswith("MODEL.BACKBONE.") for key in keys
-    )
+def select_start(
+    previous: Checkpoint | None,
+    updated_classes: Sequence[Category],
+    overrides: Mapping[str, Any],
+    model_name: str | None,
+) -> tuple[CfgNode, Checkpoint | None, StoredHead | None]:
+    """Return the step's default config, and the `checkpoint` and `source_head` of its inputs."""
+    if previous and not adds_head(overrides):
+        return build_continued_config(previous), previous, None
+    if previous:
+        source_head, is_starter = select_source_head(previous, updated_classes)
+        cfg = build_head_config(previous, None if is_starter else source_head, overrides)
+        return cfg, previous, source_head
     method_class = get_method_class(overrides.get("CONT.METHOD", DEFAULT_METHOD))
-    if changes_architecture or method_class.runs_in_base_step:
-        return None
-    return load_checkpoint(STARTER_PATH)
+    if changes_architecture(overrides) or method_class.runs_in_base_step:
+        logger.info("The overrides change the network, so it does not start from the starter model")
+        return load_first_model_config(False, overrides), None, None
+    cfg, starter = load_first_model_config(True, overrides), load_checkpoint(STARTER_PATH)
+    _, (source_head,) = split_heads(starter)
+    if model_name and VIT_NAMES[model_name] != cfg.MODEL.TIMM.NAME:
+        logger.info("--model %s keeps the starter model's head, except its first layer", model_name)
+        return replace_config_values(cfg, get_timm_config(VIT_NAMES[model_name])), None, source_head
+    return cfg, starter, source_head
 
 
 def select_source_head(
@@ -145,26 +135,16 @@ def build_continued_config(checkpoint: Checkpoint) -> CfgNode:
         "CONT.WEIGHTS": "",
         "TEST.PANOPTICAPI": False,
         "TRACKERS": [],
+        CLASS_THRESHOLDS_KEY: [],
     }
-    return replace_config_values(read_steps(checkpoint.cfg)[-1].cfg, reset_values)
-
-
-def get_size_config(tile_size: int | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the input sizes that follow from `tile_size`, or from INPUT.IMAGE_SIZE alone."""
-    if tile_size is not None:
-        check_tile_size(tile_size)
-    size_keys = [f"INPUT.{end}_SIZE_{mode}" for end in ("MIN", "MAX") for mode in ("TRAIN", "TEST")]
-    size = tile_size or (
-        overrides.keys().isdisjoint(size_keys) and overrides.get("INPUT.IMAGE_SIZE")
-    )
-    values = dict.fromkeys([*size_keys, "INPUT.IMAGE_SIZE"], size) | {
-        "INPUT.MIN_SIZE_TRAIN": [size]
-    }
-    return (values if size else {}) | {"INPUT.TILE_SIZE": tile_size or 0}
+    cfg = read_steps(checkpoint.cfg)[-1].cfg
+    if not cfg.SOLVER.POLY_LR_POWER:  # a constant rate needs the average of `HeldOutTraining`
+        reset_values |= select_config_values(get_config(), ["SOLVER.POLY_LR_POWER"])
+    return replace_config_values(cfg, reset_values)
 
 
 def get_schedule(
-    cfg: CfgNode, step_dataset: StepDataset, overrides: Mapping[str, Any]
+    cfg: CfgNode, step_dataset: StepDataset, overrides: Mapping[str, Any], max_objects: int | None
 ) -> dict[str, Any]:
     """Return the batch size, and the counts of iterations, cached views and a new head's queries.
 
@@ -175,11 +155,12 @@ def get_schedule(
         batch_size = min(batch_size, MAX_CPU_BATCH_SIZE)
     batch_size = overrides.get("SOLVER.IMS_PER_BATCH", batch_size)
     continues_head = cfg.CONT.TASK and not adds_head(overrides)
-    num_epochs = NUM_INCREMENTAL_EPOCHS if continues_head else NUM_BASE_EPOCHS
+    head_schedule = DECAYING_SCHEDULE if cfg.SOLVER.POLY_LR_POWER else AVERAGED_SCHEDULE
+    num_epochs, min_iter = CONTINUED_SCHEDULE if continues_head else head_schedule
     max_iter = cfg.CONT.BASE_ITERS
     if continues_head or (cfg.CONT.TASK and "CONT.ITERS_PER_CLASS" in overrides):
         max_iter = cfg.CONT.ITERS_PER_CLASS * len(step_dataset.current_labels)
-    num_iterations = min(max_iter, max(MIN_ITERATIONS, num_epochs * image_count // batch_size))
+    num_iterations = min(max_iter, max(min_iter, num_epochs * image_count // batch_size))
     num_views = math.ceil(num_iterations * batch_size / image_count / EPOCHS_PER_VIEW)
     schedule = {
         "SOLVER.IMS_PER_BATCH": batch_size,
@@ -187,18 +168,6 @@ def get_schedule(
         "SOLVER.ACCUMULATE": math.gcd(cfg.SOLVER.ACCUMULATE, batch_size),
         "CONT.CACHE.VIEWS": max(MIN_VIEWS, num_views),
     }
-    if not continues_head:  # a query finds at most one segment
-        needed_count = math.ceil(QUERIES_PER_SEGMENT * step_dataset.segment_counts.max())
-        query_count = max(cfg.MODEL.MASK_FORMER.NUM_OBJECT_QUERIES, min(needed_count, MAX_QUERIES))
-        schedule["MODEL.MASK_FORMER.NUM_OBJECT_QUERIES"] = query_count
+    if not continues_head and QUERY_COUNT_KEY not in overrides:
+        schedule[QUERY_COUNT_KEY] = choose_query_count(cfg, step_dataset, max_objects)
     return {key: value for key, value in schedule.items() if key not in overrides}
-
-
-def resolve_updated_classes(
-    names: Sequence[str], classes: Sequence[Category], overrides: Mapping[str, Any]
-) -> list[Category]:
-    """Return those of the model's `classes` that `--update` names."""
-    if names and not (classes and adds_head(overrides)):
-        raise InputError(f"--update needs a checkpoint, and CONT.METHOD {DEFAULT_METHOD}")
-    matches = find_classes(names, classes, "--update")
-    return [category for category in classes if category in matches]

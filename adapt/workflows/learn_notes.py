@@ -1,5 +1,6 @@
 """Notes on the results of `adapt learn`: validation coverage and confusable classes."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ from detectron2.config import CfgNode
 from adapt.categories import Category
 from adapt.checkpoint.serialization import Checkpoint
 from adapt.data.dataset import PanopticDataset
+from adapt.engine.best_weights import Progress
 from adapt.engine.build import get_last_head, load_model
 from adapt.methods.adapt_plus import MultiHeadMask2Former
 from adapt.methods.adapt_plus.discriminant import PooledDiscriminant
@@ -32,6 +34,23 @@ def describe_update(cfg: CfgNode, updated_classes: Sequence[Category]) -> list[s
                 f"{category['name']} is now predicted by {choice.value}, which scored best on "
                 "these images, so its score is optimistic."
             )
+    return notes
+
+
+def describe_progress(progress: Progress | None) -> list[str]:
+    """Return notes on the choices that the held-out images made."""
+    if not (progress and progress.scores):
+        return []
+    notes = [
+        f"Training took {progress.seconds / 60:.1f} minutes for {progress.iterations[-1]} "
+        f"iterations, and kept the weights after {progress.iterations[progress.best_index]}. "
+        "These images chose the weights and the thresholds, so their scores are optimistic."
+    ]
+    if not progress.has_levelled_off:
+        notes.append(
+            "The score had not levelled off. To continue, repeat the command with "
+            f"--minutes {math.ceil(2 * progress.seconds / 60)}."
+        )
     return notes
 
 

@@ -30,6 +30,7 @@ class ClassSummary(NamedTuple):
     crowd_count: int
     sizes: list[float]  # the minimum, median and maximum square root of a segment's area
     small_count: int  # things below MIN_OBJECT_SIZE after resizing
+    median_input_size: float  # the median size after resizing
 
 
 class StepSummary(NamedTuple):
@@ -73,7 +74,13 @@ def summarize_labels(
     has_samples: bool = True,
 ) -> LabelSummary:
     """Summarize the `selections` of `dataset` by step, with the notes and errors of its report."""
-    areas, scales = _measure_segments(dataset, input_size)
+    areas, image_sizes = measure_segments(dataset)
+    scales = np.array(
+        [
+            max(get_resized_shape((height, width), *input_size)) / max(height, width)
+            for height, width in image_sizes.clip(min=1).tolist()
+        ]
+    )
     sizes, image_indices = np.sqrt(areas), dataset.segment_image_indices
     _, category_ids, is_crowd, _ = dataset.all_segments
     negative_indices = dataset.list_negative_indices()
@@ -90,7 +97,7 @@ def summarize_labels(
             used_indices.append(np.unique(image_indices[rows]))
             measured_rows = rows[areas[rows] > 0]
             class_sizes = sizes[measured_rows]
-            is_small = class_sizes * scales[image_indices[measured_rows]] < MIN_OBJECT_SIZE
+            input_sizes = class_sizes * scales[image_indices[measured_rows]]
             target_rows.append(measured_rows[np.argsort(class_sizes)])
             class_summaries.append(
                 ClassSummary(
@@ -99,7 +106,8 @@ def summarize_labels(
                     len(rows),
                     len(all_rows) - len(rows),
                     np.quantile(class_sizes, [0, 0.5, 1]).tolist() if len(class_sizes) else [],
-                    int(is_small.sum()) * category["isthing"],
+                    int((input_sizes < MIN_OBJECT_SIZE).sum()) * category["isthing"],
+                    float(np.median(input_sizes)) if len(input_sizes) else 0.0,
                 )
             )
         steps.append(
@@ -145,10 +153,8 @@ def summarize_step(
     return summaries
 
 
-def _measure_segments(
-    dataset: PanopticDataset, input_size: tuple[int, int]
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Return the area of each segment, or 0 if unreadable, and the resize factor of each image."""
+def measure_segments(dataset: PanopticDataset) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    """Return the area of each segment, or 0 if unreadable, and each image's height and width."""
     areas, image_sizes = dataset.all_segments.areas.copy(), dataset.sizes.copy()
     is_unknown = image_sizes.min(axis=1) <= 0
     is_unknown[dataset.segment_image_indices[areas < 0]] = True
@@ -158,8 +164,4 @@ def _measure_segments(
             image_sizes[index] = id_map.shape
             rows = slice(*dataset.segment_offsets[index : index + 2])
             areas[rows] = [s["area"] for s in compute_areas_and_boxes(id_map, segment_ids.tolist())]
-    scales = [
-        max(get_resized_shape((height, width), *input_size)) / max(height, width)
-        for height, width in image_sizes.clip(min=1).tolist()
-    ]
-    return areas.clip(min=0), np.array(scales)
+    return areas.clip(min=0), image_sizes

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import cache
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -65,7 +65,7 @@ class ViTBackbone(Backbone):
             activation = getattr(mlp, "act", None)
             is_gelu = type(activation) is nn.GELU and activation.approximate == "none"
             if type(mlp) is timm.layers.Mlp and is_gelu:
-                mlp.fc1.applies_gelu, mlp.act = True, nn.Identity()
+                cast(PackedLinear, mlp.fc1).applies_gelu, mlp.act = True, nn.Identity()
         num_blocks, num_maps = len(self.model.blocks), len(TOKEN_MAP_NAMES)
         if num_blocks < num_maps:
             raise InputError(
