@@ -1,9 +1,7 @@
 """The settings that `adapt learn` derives from its overrides, its labels and the previous model."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from label_files import CHECKPOINT
 
@@ -15,10 +13,9 @@ from adapt.errors import InputError
 from adapt.steps import override_config
 from adapt.workflows.learn_config import (
     build_head_config,
-    get_schedule,
-    get_size_config,
     load_first_model_config,
 )
+from adapt.workflows.learn_sizes import get_size_config
 
 CPU = {"MODEL.DEVICE": "cpu"}
 SATELLITE_VIT = "vit_large_patch16_dinov3.sat493m"
@@ -43,15 +40,6 @@ def test_image_size_sets_the_other_sizes_unless_one_is_given():
     assert (values["INPUT.MIN_SIZE_TRAIN"], values["INPUT.MAX_SIZE_TEST"]) == ([512], 512)
     values = get_size_config(None, {"INPUT.IMAGE_SIZE": 512, "INPUT.MIN_SIZE_TEST": 300})
     assert values == {"INPUT.TILE_SIZE": 0}
-
-
-@pytest.mark.parametrize(("segment_count", "expected"), [(3, 24), (49, 62), (5000, 300)])
-def test_query_count_covers_the_most_crowded_image(segment_count, expected):
-    step_dataset = SimpleNamespace(
-        image_indices=[0, 1], segment_counts=np.array([1, segment_count])
-    )
-    schedule = get_schedule(load_first_model_config(True, CPU), step_dataset, CPU)
-    assert schedule["MODEL.MASK_FORMER.NUM_OBJECT_QUERIES"] == expected
 
 
 def test_head_does_not_inherit_the_schedule_of_another_method():

@@ -121,6 +121,17 @@ def test_linear_matches_pytorch(num_rows):
     )
 
 
+def test_explicit_attention_matches_pytorch(monkeypatch):
+    monkeypatch.setattr("adapt.ops.attention._is_explicit_attention_faster", lambda _: True)
+    assert_matches_reference(
+        lambda *inputs: attention(*inputs, None),
+        lambda *inputs: F.scaled_dot_product_attention(
+            *(x.transpose(1, 2) for x in inputs)
+        ).transpose(1, 2),
+        [torch.randn(2, 400, 2, 32) for _ in range(3)],
+    )
+
+
 @pytest.mark.parametrize("norm", ["FrozenBN", "BN"])
 def test_folded_norm_cache_is_invalidated_by_loading_and_training(norm):
     conv, x = ConvNormAct(4, 6, 3, norm=norm), torch.randn(2, 4, 8, 8)

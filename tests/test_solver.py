@@ -6,6 +6,7 @@ from torch import nn
 
 from adapt.config import get_config, load_config
 from adapt.engine.build import build_model
+from adapt.engine.muon import orthogonalize
 from adapt.engine.solver import build_lr_scheduler, build_optimizer
 from adapt.errors import InputError
 
@@ -142,3 +143,30 @@ def test_step_determines_schedule_length_and_lr_factor(step, expected):
         "SOLVER.POLY_LR_POWER": 1.0,
     }
     assert_lr_multipliers(compute_lr_schedule(overrides, 3), expected)
+
+
+def test_orthogonalized_matrices_have_singular_values_near_one():
+    for shape in ((3, 16, 40), (3, 40, 16)):
+        matrices = torch.randn(shape) * torch.tensor([1e-4, 1, 1e3])[:, None, None]
+        assert (torch.linalg.svdvals(orthogonalize(matrices)) - 1).abs().max() < 0.35
+
+
+def test_muon_agrees_with_pytorch_and_skips_a_non_finite_update():
+    model = nn.ModuleDict({"hidden": nn.Linear(24, 16), "classifier": nn.Linear(16, 3)})
+    weight, initial = model.hidden.weight, model.hidden.weight.detach().clone()
+    reference = nn.Parameter(initial.clone())
+    optimizer = build_optimizer(
+        get_config({"SOLVER.OPTIMIZER": "MUON", "SOLVER.BASE_LR": 0.1}), model
+    )
+    reference_optimizer = torch.optim.Muon([reference], 0.1, 0.05, adjust_lr_fn="match_rms_adamw")
+    assert [g["params"] for g in optimizer.param_groups if g["is_matrix"]] == [[weight]]
+    for _ in range(3):
+        weight.grad = reference.grad = torch.randn_like(weight)
+        optimizer.step()
+        reference_optimizer.step()
+    assert (weight - reference).norm() < 0.05 * (reference - initial).norm()
+
+    expected, optimizer.found_inf = weight.detach().clone(), torch.ones(())
+    weight.grad = torch.full_like(weight, torch.nan)
+    optimizer.step()
+    assert torch.equal(weight, expected)

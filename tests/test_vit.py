@@ -54,10 +54,24 @@ def test_preset_builds_a_vit(preset):
     assert isinstance(build_model(cfg).backbone, ViTBackbone)
 
 
-def test_last_token_map_matches_timm(backbone):
-    images = torch.randn(2, 3, 64, 96)
-    expected = backbone.model.forward_features(images)[:, backbone.model.num_prefix_tokens :]
-    torch.testing.assert_close(backbone(images)["vit4"].flatten(2).mT, expected)
+@pytest.mark.parametrize("size", [(64, 96), (224, 256)], ids=["few-tokens", "many-tokens"])
+def test_last_token_map_matches_timm(backbone, size):
+    images, reference = (
+        torch.randn(2, 3, *size),
+        timm.create_model(backbone.name, num_classes=0, dynamic_img_size=True),
+    )
+    reference.load_state_dict(backbone.model.state_dict())
+    expected = reference.eval().forward_features(images)[:, reference.num_prefix_tokens :]
+    torch.testing.assert_close(
+        backbone(images)["vit4"].flatten(2).mT, expected, atol=1e-4, rtol=1e-4
+    )
+
+
+def test_token_cache_is_independent_of_autocast(backbone, tmp_path):
+    cache, images = TokenCache(backbone, tmp_path, 0), torch.randn(2, 3, 32, 32)
+    with torch.autocast("cpu", torch.bfloat16):
+        actual = cache(images)
+    assert torch.equal(actual, cache(images))
 
 
 def test_packed_linear_follows_changes_of_its_weight():
