@@ -7,6 +7,7 @@ from triton.compiler import ASTSource
 from adapt.ops.gpu.assignment_triton import assignment_kernel
 from adapt.ops.gpu.deformable_triton import sampling_kernel
 from adapt.ops.gpu.pixel_assignment_triton import pixel_assignment_kernel
+from adapt.ops.gpu.probe_triton import probe_kernel
 from adapt.ops.gpu.topk_triton import selection_kernel
 
 SAMPLING_INPUT_TYPES = [*["*bf16"] * 3, "*fp32", "*i64", "*bf16"]
@@ -14,6 +15,7 @@ SAMPLING_SIZES = ["i32", 8, 3, 4, 32, 32, 32, 16]
 MAP_SIZE_TYPES = ["i32"] * 8
 # Each kernel's number of warps, and a type or a constant for each of its arguments.
 KERNEL_SPECS = [
+    (probe_kernel, 4, ["*i32"]),
     (assignment_kernel, 1, ["*fp32", "*i64", "*i64", "i32", "i32", "i32", 128]),
     (selection_kernel, 16, ["*i32", "*i1", "*i32", *["i32"] * 4, 32768, 8192, 4096]),
     (sampling_kernel, 4, [*SAMPLING_INPUT_TYPES, None, None, None, *SAMPLING_SIZES]),

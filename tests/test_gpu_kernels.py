@@ -133,6 +133,7 @@ def test_triton_requires_ampere_and_c_compiler(
 ):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(dispatch, "_find_triton_launch_error", lambda _: "")
     monkeypatch.setattr(dispatch, "_is_triton_supported", dispatch._is_triton_supported.__wrapped__)
     monkeypatch.setattr(dispatch, "logger", logger := Mock())
     assert dispatch.can_use_triton(torch.device("cuda")) == (not unmet_requirement)
@@ -145,4 +146,4 @@ def test_kernels_compile_for_ampere_and_hopper():
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     script_path = Path(__file__).with_name("compile_kernels.py")
     stdout = subprocess.check_output([sys.executable, script_path], env=environment, text=True)
-    assert stdout.count("sm_80") == stdout.count("sm_90") == 6
+    assert stdout.count("sm_80") == stdout.count("sm_90") == 7

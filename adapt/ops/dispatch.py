@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import sysconfig
+import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, lru_cache, wraps
@@ -71,7 +72,12 @@ def can_use_triton(device: torch.device) -> bool:
 
 @cache
 def _is_triton_supported(device: torch.device) -> bool:
-    """Check the requirements of Triton and its C launcher, and log the first unmet one."""
+    if problem := _find_unmet_triton_requirement(device) or _find_triton_launch_error(device):
+        logger.warning("MODEL.TRITON %s; using PyTorch's slower operators", problem)
+    return not problem
+
+
+def _find_unmet_triton_requirement(device: torch.device) -> str:
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     requirements = {
         "a GPU of compute capability 8.0": torch.cuda.get_device_capability(device) >= (8, 0),
@@ -79,10 +85,20 @@ def _is_triton_supported(device: torch.device) -> bool:
         "a C compiler": any(map(shutil.which, compilers)),
         "Python's C headers": Path(sysconfig.get_path("include"), "Python.h").is_file(),
     }
-    missing = [name for name, is_met in requirements.items() if not is_met]
-    if missing:
-        logger.warning("MODEL.TRITON needs %s; using PyTorch's slower operators", missing[0])
-    return not missing
+    return next((f"needs {name}" for name, is_met in requirements.items() if not is_met), "")
+
+
+def _find_triton_launch_error(device: torch.device) -> str:
+    """Describe the failure of a kernel launch, such as a link error without `libcuda.so`."""
+    try:
+        from adapt.ops.gpu.probe_triton import launch_probe_kernel
+
+        launch_probe_kernel(device)
+    except torch.OutOfMemoryError:  # it is transient, so the result must not be cached
+        raise
+    except Exception as error:  # Triton raises anything from AssertionError to CalledProcessError
+        return f"cannot build a kernel: {textwrap.shorten(f'{type(error).__name__}: {error}', 200)}"
+    return ""
 
 
 def cache_in_eager_mode[Result](function: Callable[..., Result]) -> Callable[..., Result]:
