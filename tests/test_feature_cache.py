@@ -27,9 +27,13 @@ def step1_inputs(trained_run, synthetic_dataset):
     return model, TrainMapper(step_dataset, TrainAugmentation(cfg), (0,)), sample_keys
 
 
+def load_lessons(cache, *key_batches, num_workers=0):
+    return [batch.to_lesson() for _, (batch,) in cache.load_batches(key_batches, 1, num_workers)]
+
+
 def test_cached_batch_matches_uncached_batch(step1_inputs, tmp_path):
     model, mapper, sample_keys = step1_inputs
-    actual = FeatureCache(model, mapper, tmp_path, memory_gb=1, disk_gb=0)(sample_keys).to_lesson()
+    (actual,) = load_lessons(FeatureCache(model, mapper, tmp_path, 1, 0), sample_keys)
     expected = model.prepare_batch([mapper[key] for key in sample_keys])
     torch.testing.assert_close(actual.targets, expected.targets)
     torch.testing.assert_close(actual.teacher, expected.teacher, atol=1e-3, rtol=1e-3)
@@ -48,7 +52,7 @@ def test_size_limits_affect_recomputation_but_not_values(
     model, mapper, sample_keys = step1_inputs
     backbone_calls, cache = [], FeatureCache(model, mapper, tmp_path, memory_gb, disk_gb)
     model.backbone.register_forward_hook(lambda *_: backbone_calls.append(1))
-    expected, actual = cache(sample_keys).to_lesson(), cache(sample_keys).to_lesson()
+    expected, actual = load_lessons(cache, sample_keys, sample_keys)
     assert len(backbone_calls) == expected_call_count
     assert cache.file.seek(0, os.SEEK_END) <= disk_gb * 1e9
     assert not list(tmp_path.iterdir())
@@ -56,6 +60,24 @@ def test_size_limits_affect_recomputation_but_not_values(
     torch.testing.assert_close(
         (actual.targets, actual.teacher), (expected.targets, expected.teacher), atol=0, rtol=0
     )
+
+
+@pytest.mark.parametrize("memory_gb", [0, 1])
+def test_workers_decode_every_miss(step1_inputs, tmp_path, monkeypatch, memory_gb):
+    model, mapper, (first, second, third) = step1_inputs
+    key_batches = [[first, first], [second, first], [third, second], *[[first, third]] * 3]
+    expected = load_lessons(FeatureCache(model, mapper, tmp_path, 1, 0), *key_batches)
+    load_example, main_process_id = TrainMapper.__getitem__, os.getpid()
+
+    def load_in_worker(self, key):
+        assert os.getpid() != main_process_id
+        return load_example(self, key)
+
+    monkeypatch.setattr(TrainMapper, "__getitem__", load_in_worker)
+    cache = FeatureCache(model, mapper, tmp_path, memory_gb, 0)
+    actual = load_lessons(cache, *key_batches, num_workers=1)
+    for lesson, expected_lesson in zip(actual, expected, strict=True):
+        assert torch.equal(lesson.features.mask_features, expected_lesson.features.mask_features)
 
 
 @pytest.mark.parametrize(("method", "uses_cache"), [("adapt", True), ("finetune", False)])

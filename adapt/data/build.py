@@ -4,11 +4,11 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from itertools import batched, count, groupby, islice
 from pathlib import Path
 from shutil import disk_usage
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -103,7 +103,10 @@ def _move_to_shared_memory(items: list[Any]) -> list[Any]:
 
 
 class MappedDataLoader:
-    """Yields `collate` of the mapper's dicts for each batch of keys, computed in the workers."""
+    """Yields `collate` of the mapper's dicts for each batch of keys, computed in the workers.
+
+    If `device` is a GPU, the tensors are in pinned memory, for asynchronous copies to it.
+    """
 
     def __init__(
         self,
@@ -111,22 +114,13 @@ class MappedDataLoader:
         batches: Iterable[list[Any]],
         num_workers: int,
         collate: Callable[[list[Any]], list[Any]] = list,
+        device: torch.device | None = None,
     ) -> None:
-        self.mapper, self.collate = mapper, collate
-        self.loader: DataLoader[Any] = DataLoader(
-            self,  # type: ignore[arg-type]
-            batch_sampler=batches,
-            collate_fn=self._collate_batch,
-            num_workers=num_workers,
-            # Forked workers share the labels. Under --num-gpus the default would be to pickle them.
-            multiprocessing_context="fork" if num_workers else None,
-            worker_init_fn=_init_worker_signals,
-            pin_memory=torch.cuda.is_available(),
-            generator=torch.Generator(),  # leaves the global generator's state unchanged
-        )
+        self.mapper, self.batches, self.num_workers = mapper, batches, num_workers
+        self.collate, self.device = collate, device or torch.device("cpu")
 
     def __len__(self) -> int:
-        return len(self.loader)
+        return len(cast(Sized, self.batches))
 
     def __getitem__(self, key: Any) -> dict[str, Any] | InputError:
         try:
@@ -139,7 +133,22 @@ class MappedDataLoader:
         return errors or _move_to_shared_memory(self.collate(items))
 
     def __iter__(self) -> Iterator[list[Any]]:
-        for batch in self.loader:
+        # As an attribute, the loader would form a reference cycle that retains `batches`.
+        loader: DataLoader[Any] = DataLoader(
+            self,  # type: ignore[arg-type]
+            batch_sampler=self.batches,
+            collate_fn=self._collate_batch,
+            num_workers=self.num_workers,
+            # Forked workers share the labels. Under --num-gpus the default would be to pickle them.
+            multiprocessing_context="fork" if self.num_workers else None,
+            worker_init_fn=_init_worker_signals,
+            pin_memory=self.device.type == "cuda",
+            generator=torch.Generator(),  # leaves the global generator's state unchanged
+        )
+        # The pin-memory thread creates a CUDA context on the device that is current at its start.
+        with torch.accelerator.device_index(self.device.index):
+            batches = iter(loader)
+        for batch in batches:
             for item in batch:
                 if isinstance(item, InputError):
                     raise item

@@ -6,10 +6,12 @@ so a later run cannot read stale entries.
 
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import tee
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from adapt.continual import ContinualMask2Former, Lesson
+from adapt.data.build import MappedDataLoader
 from adapt.data.dataset_mapper import SampleKey, TrainMapper, collate_examples
 from adapt.modeling.inputs import get_replay_mask
 from adapt.modeling.pixel_decoder import build_feature_levels
@@ -50,7 +53,7 @@ class CachedBatch(NamedTuple):
 
 
 class FeatureCache:
-    """Returns the `CachedBatch` of a list of sample keys. The model's trunk must be frozen.
+    """Loads the `CachedBatch` of each list of sample keys. The model's trunk must be frozen.
 
     Each sample is computed alone and rounded to fp16, so the results do not depend on `memory_gb`
     and `disk_gb`.
@@ -74,8 +77,34 @@ class FeatureCache:
         self.file = tempfile.TemporaryFile(dir=directory)  # noqa: SIM115
         weakref.finalize(self, self.file.close)
 
-    def __call__(self, keys: Sequence[SampleKey]) -> CachedBatch:
-        entries = [[t.to(self.model.device) for t in self._get_entry(key)] for key in keys]
+    def load_batches(
+        self, key_batches: Iterable[list[SampleKey]], num_micro_batches: int, num_workers: int
+    ) -> Iterator[tuple[list[SampleKey], list[CachedBatch]]]:
+        """Yield each list of keys with its micro-batches. Workers decode the uncached images."""
+        key_batches, prefetched_batches = tee(key_batches)
+        # Entries are never evicted, so a key that is cached at prefetch time is cached at its use.
+        missing_batches, loader_batches = tee(map(self._list_missing_keys, prefetched_batches))
+        collate = partial(_collate_separately, min_targets=self.min_targets)
+        loader = MappedDataLoader(
+            self.mapper, loader_batches, num_workers, collate, self.model.device
+        )
+        for keys, missing_keys, samples in zip(key_batches, missing_batches, loader, strict=True):
+            samples_by_key = dict(zip(missing_keys, samples, strict=True))
+            micro_batches = (keys[i::num_micro_batches] for i in range(num_micro_batches))
+            yield keys, [self._build_batch(part, samples_by_key) for part in micro_batches]
+
+    def _list_missing_keys(self, keys: Sequence[SampleKey]) -> list[SampleKey]:
+        return [
+            key
+            for key in dict.fromkeys(keys)
+            if key not in self.memory_entries and key not in self.disk_entries
+        ]
+
+    def _build_batch(
+        self, keys: Sequence[SampleKey], samples: Mapping[SampleKey, TrainBatch]
+    ) -> CachedBatch:
+        device = self.model.device
+        entries = [[tensor.to(device) for tensor in self._get_entry(key, samples)] for key in keys]
         classes, *columns = zip(*entries, strict=True)
         segment_map, num_targets, is_replayed, *tensors = map(torch.cat, columns)
         padded_classes = pad_sequence(list(classes), batch_first=True)
@@ -85,15 +114,14 @@ class FeatureCache:
         maps = tensors[self.num_backbone_maps : num_maps]
         return CachedBatch(targets, is_replayed, maps, backbone_maps, tensors[num_maps:])
 
-    def _get_entry(self, key: SampleKey) -> list[Tensor]:
+    def _get_entry(self, key: SampleKey, samples: Mapping[SampleKey, TrainBatch]) -> list[Tensor]:
         if key in self.memory_entries:
             return self.memory_entries[key]
         if key in self.disk_entries:
             offset, num_arrays = self.disk_entries[key]
             self.file.seek(offset)
             return [torch.from_numpy(np.load(self.file)) for _ in range(num_arrays)]
-        (batch,) = collate_examples([self.mapper[key]], min_targets=self.min_targets)
-        compute_entry = self._compute_entry
+        batch, compute_entry = samples[key], self._compute_entry
         tensors = self.graphs.run(compute_entry, batch) if self.graphs else compute_entry(batch)
         num_bytes = sum(tensor.nbytes for tensor in tensors)
         if self._has_free_gpu_memory():
@@ -128,3 +156,7 @@ class FeatureCache:
         tensors = classes[0], segment_map, num_targets, is_replayed, *maps, *teacher_tensors
         # Copies, since a view would keep the outputs of all decoder layers allocated.
         return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+
+
+def _collate_separately(examples: Sequence[dict[str, Any]], min_targets: int) -> list[TrainBatch]:
+    return collate_examples(examples, len(examples), min_targets)

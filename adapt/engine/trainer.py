@@ -99,6 +99,7 @@ class Trainer(SimpleTrainer):
         cfg, rank, world_size = self.cfg, comm.get_rank(), comm.get_world_size()
         image_indices, num_micro_batches = self.step_dataset.image_indices, self.accumulation_steps
         batch_size, cache_cfg = cfg.SOLVER.IMS_PER_BATCH, cfg.CONT.CACHE
+        num_workers = get_num_workers(cfg)
         # Token cache entries serve every step and seed, so their views must not depend on either.
         has_fixed_views = uses_token_cache(cfg, model)
         mapper_seed = None if has_fixed_views else self.seed
@@ -117,10 +118,10 @@ class Trainer(SimpleTrainer):
             cache = FeatureCache(
                 model, mapper, cache_directory, cache_cfg.MEMORY_GB, cache_cfg.DISK_GB, min_targets
             )
-            for keys in sample_batches(
+            batches = sample_batches(
                 local_indices, batch_size=batch_size // world_size, num_views=cache_cfg.VIEWS
-            ):
-                yield keys, [cache(keys[i::num_micro_batches]) for i in range(num_micro_batches)]
+            )
+            yield from cache.load_batches(batches, num_micro_batches, num_workers)
         else:
             num_views = cache_cfg.VIEWS if has_fixed_views else 0
             batches = sample_batches(image_indices, batch_size=batch_size, num_views=num_views)
@@ -128,5 +129,5 @@ class Trainer(SimpleTrainer):
             collate = partial(
                 collate_examples, num_micro_batches=num_micro_batches, min_targets=min_targets
             )
-            loader = MappedDataLoader(mapper, loader_keys, get_num_workers(cfg), collate)
+            loader = MappedDataLoader(mapper, loader_keys, num_workers, collate, self.device)
             yield from zip(local_keys, loader, strict=True)
