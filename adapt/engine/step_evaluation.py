@@ -122,7 +122,7 @@ class StepEvaluator:
         mapper = InferenceMapper(self.dataset, *get_size_limits(cfg), head_limits)
         # Batches are formed before they are distributed, so they do not depend on the world size.
         local_batches = group_test_batches(mapper)[comm.get_rank() :: comm.get_world_size()]
-        loader = MappedDataLoader(mapper, local_batches, num_workers)
+        loader = MappedDataLoader(mapper, local_batches, num_workers, device=model.device)
         batches = create_progress_bar(loader, "evaluating", disable=not comm.is_main_process())
         self.evaluator.reset()
         with inference_context(model), enable_token_cache(cfg, model):
