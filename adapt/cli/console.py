@@ -21,7 +21,7 @@ INSTALL_HINTS = {
 def run_with_error_handling(
     command: Callable[[Namespace], None], args: Namespace, is_quiet: bool = False
 ) -> None:
-    """Call `command(args)`, and exit without a traceback on input, I/O or dependency errors.
+    """Call `command(args)`, and exit without a traceback on input, I/O, memory or import errors.
 
     If `is_quiet`, only errors are logged to the console.
     """
@@ -42,6 +42,11 @@ def run_with_error_handling(
         if (package := (error.name or "").split(".")[0]) not in INSTALL_HINTS:
             raise
         sys.exit(f"adapt: {package} is not installed; install it with {INSTALL_HINTS[package]}")
+    except RuntimeError as error:
+        # Not every command imports PyTorch.
+        if not isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ())):
+            raise
+        sys.exit(f"adapt: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
     finally:

@@ -1,8 +1,10 @@
 """One training iteration: forward and backward passes, clipping and the optimizer's update."""
 
+import gc
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch.distributed as dist
 from detectron2.utils import comm
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
 from adapt.continual import ContinualMask2Former, Lesson
 from adapt.engine.feature_cache import CachedBatch
@@ -20,12 +23,22 @@ from adapt.modeling.shares import MicroBatchContext, Normalizer, average_normali
 from adapt.ops.gpu.cuda_graphs import GraphCache
 from adapt.structures import QueryOutputs, TrainBatch
 
+logger = logging.getLogger(__name__)
+
 MicroBatches = Sequence[TrainBatch | CachedBatch]  # one for each accumulation step
 StudentOutputs = list[tuple[Lesson, QueryOutputs]]  # the arguments of `Method.update_state`
 
 
+class _GradientMemoryError(torch.OutOfMemoryError):
+    """Memory ran out in a forward or backward pass, so no weight has changed."""
+
+
 class IterationRunner:
-    """Runs iterations, each as one CUDA graph if there is one process and no accumulation."""
+    """Runs iterations, each as one CUDA graph if there is one process and no accumulation.
+
+    Attributes:
+        accumulation_steps: The number of micro-batches. It increases when GPU memory runs out.
+    """
 
     def __init__(
         self,
@@ -35,7 +48,7 @@ class IterationRunner:
         max_gradient_norm: float,
     ) -> None:
         self.method, self.optimizer = model.method, optimizer
-        self.max_gradient_norm = max_gradient_norm
+        self.accumulation_steps, self.max_gradient_norm = accumulation_steps, max_gradient_norm
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.point_generator = torch.Generator(model.device)
         self.model: nn.Module = model
@@ -51,7 +64,38 @@ class IterationRunner:
 
         Raises:
             FloatingPointError: A loss or the gradient is not finite. No weight has changed.
+            torch.OutOfMemoryError: Memory ran out, and the batch cannot be split further.
         """
+        while True:
+            batches = split_micro_batches(batches, self.accumulation_steps)
+            with suppress(_GradientMemoryError):
+                return self._attempt_iteration(batches, seed)
+            self._increase_accumulation(len(batches[0].targets.num_targets))
+            gc.collect()  # reference cycles in the traceback retain the failed pass's tensors
+
+    def _increase_accumulation(self, micro_batch_size: int) -> None:
+        if micro_batch_size == 1:
+            raise torch.OutOfMemoryError(
+                "CUDA out of memory in training on one image at a time; "
+                "lower INPUT.IMAGE_SIZE, or use a GPU with more free memory"
+            )
+        # Loss normalizers are means over micro-batches, so these must have equal sizes.
+        factor = next(n for n in range(2, micro_batch_size + 1) if not micro_batch_size % n)
+        self.accumulation_steps *= factor
+        if isinstance(self.model, DistributedDataParallel):
+            # The other processes are waiting in a collective operation of the failed pass.
+            raise torch.OutOfMemoryError(
+                "CUDA out of memory in distributed training; resume with SOLVER.ACCUMULATE "
+                f"{self.accumulation_steps}, which gives the same gradient"
+            )
+        self.graphs = None
+        logger.warning(
+            "CUDA out of memory on %d images at a time; repeating the iteration and continuing "
+            "with SOLVER.ACCUMULATE %d",
+            *(micro_batch_size, self.accumulation_steps),
+        )
+
+    def _attempt_iteration(self, batches: MicroBatches, seed: Sequence[int]) -> dict[str, float]:
         outputs: StudentOutputs | None = [] if self.method.has_state_update else None
         if self.graphs is None:
             tensors = self._update_weights(seed, outputs, batches)
@@ -70,7 +114,10 @@ class IterationRunner:
         self, seed: Sequence[int] | None, outputs: StudentOutputs | None, batches: MicroBatches
     ) -> dict[str, Tensor]:
         self.optimizer.zero_grad()
-        losses = self._accumulate_gradients(seed, outputs, batches)
+        try:
+            losses = self._accumulate_gradients(seed, outputs, batches)
+        except torch.OutOfMemoryError as error:
+            raise _GradientMemoryError from error
         norm = nn.utils.clip_grad_norm_(self.parameters, self.max_gradient_norm, foreach=True)
         is_non_finite = (~torch.stack([*losses.values(), norm]).isfinite().all()).float()
         # The fused optimizer skips its update on this flag, with no read on the host.
@@ -124,6 +171,21 @@ class IterationRunner:
     def _seed_generators(self, seed: Sequence[int], micro_batch_index: int) -> None:
         torch.manual_seed(derive_seed(*seed, micro_batch_index + 1))  # for stochastic depth
         self.point_generator.manual_seed(derive_seed(*seed))
+
+
+def split_micro_batches(batches: MicroBatches, count: int) -> MicroBatches:
+    """Return `count` micro-batches, a multiple of `len(batches)`, of the same images.
+
+    In the input and in the result, micro-batch i of n has the images `batch[i::n]`.
+    """
+    if count == len(batches):
+        return batches
+
+    def select_rows(batch: TrainBatch | CachedBatch, start: int) -> Any:
+        return tree_map_only(Tensor, lambda t: t[start::factor].contiguous(), batch)
+
+    factor = count // len(batches)
+    return [select_rows(batch, start) for start in range(factor) for batch in batches]
 
 
 def derive_seed(*entropy: int) -> int:

@@ -80,11 +80,17 @@ class GraphCache:
             with _record_synchronizations() as locations:
                 outputs = function(*inputs)
         if locations:
-            self.is_capturable = False
-            logger.warning("No CUDA graph is used: %s synchronizes with the GPU", locations[0])
-        else:
+            self._disable_capture(f"{locations[0]} synchronizes with the GPU")
+            return outputs
+        try:
             self.graphs[key] = self._capture(function, inputs)
+        except torch.OutOfMemoryError:  # `function` has run, so the caller must not repeat it
+            self._disable_capture("its capture ran out of memory")
         return outputs
+
+    def _disable_capture(self, reason: str) -> None:
+        self.is_capturable = False
+        logger.warning("No CUDA graph is used: %s", reason)
 
     def _capture(self, function: Callable[..., Any], inputs: Any) -> CapturedGraph:
         graph = torch.cuda.CUDAGraph()
