@@ -23,6 +23,7 @@ from adapt.ops.dispatch import autocast_bf16
 from adapt.ops.execution import enable_tf32
 from adapt.ops.lazy_masks import LazyMaskBatch
 from adapt.structures import TrainBatch
+from adapt.utils.batch_splitting import BatchSplitter
 from adapt.utils.env import resolve_device
 
 
@@ -64,6 +65,7 @@ class Segmenter(nn.Module):
         self.register_buffer("pixel_std", torch.tensor(pixel_std), persistent=False)
         self.register_buffer("is_thing_table", torch.tensor(is_thing), persistent=False)
         self.use_tf32, self.use_triton = use_tf32, use_triton
+        self.batch_splitter = BatchSplitter()
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -101,13 +103,16 @@ class Segmenter(nn.Module):
         [K, H, W], and INSTANCE_ON adds `instances`, as `Instances`. With `use_compact_outputs`,
         these two take far less memory: `class_map` [H, W], and `detections`, dicts with RLE masks.
         """
-        with enable_tf32(self.use_tf32 and self.device.type == "cuda"):
-            batches = self.predict_queries(batched_inputs)
+
+        def segment_images(inputs: BatchedInputs) -> list[dict[str, Any]]:
             return [
                 result
-                for batch in batches
+                for batch in self.predict_queries(inputs)
                 for result in self._postprocess(batch, use_compact_outputs)
             ]
+
+        with enable_tf32(self.use_tf32 and self.device.type == "cuda"):
+            return self.batch_splitter.run(segment_images, batched_inputs)
 
     def preprocess_image(self, batch: BatchedInputs | TrainBatch) -> Tensor:
         """Return the batch's images, normalized and padded, as [B, 3, H, W] on the device."""
