@@ -41,6 +41,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+    if item.get_closest_marker("simulated_cuda") and torch.cuda.is_available():
+        pytest.skip("the simulated device needs a process without a CUDA device")
 
 
 @pytest.fixture(scope="session")
