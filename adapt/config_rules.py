@@ -19,6 +19,13 @@ def _is_positive_int(value: object) -> bool:
     return type(value) is int and value > 0
 
 
+def _is_class_threshold(pair: object) -> bool:
+    match pair:
+        case [str(), int() | float() as threshold]:
+            return 0 <= threshold <= 1
+    return False
+
+
 _POSITIVE: Rule = (lambda value: value > 0), "positive"
 _FRACTION: Rule = (lambda value: 0 <= value <= 1), "between 0 and 1"
 _NON_NEGATIVE: Rule = (lambda value: value >= 0), "non-negative"
@@ -39,9 +46,14 @@ _RULES: dict[str, Rule] = {  # by key suffix regex; other numbers must be non-ne
         lambda value: all(type(v) is int and v >= 0 for v in value),
         "a list of class indices",
     ),
+    "CLASS_THRESHOLDS": (
+        lambda value: all(map(_is_class_threshold, value)),
+        "a list of [class name, threshold from 0 to 1] pairs",
+    ),
     "KD_WEIGHT": (lambda value: value is None or value >= 0, "non-negative"),
     "VOTE_IOU": (lambda value: value is None or 0 < value <= 1, "in (0, 1]"),
     "RANDOM_FLIP": _create_choice_rule("horizontal", "none"),
+    "SOLVER.OPTIMIZER": _create_choice_rule("ADAMW", "MUON"),
     "RESNETS.DEPTH": _create_choice_rule(10, 18, 34, 50, 101, 152),
     "RESNETS.NORM": _create_choice_rule("FrozenBN", "BN"),
     "CONT.TRAINABLE": (
