@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from detectron2.config import CfgNode
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from adapt.checkpoint.integrity import limit_parameters
 from adapt.checkpoint.serialization import Checkpoint
@@ -15,6 +17,29 @@ from adapt.steps import MULTI_HEAD_ARCHITECTURE, override_config
 from adapt.utils.env import resolve_device
 
 Model = ContinualMask2Former | MultiHeadMask2Former
+
+
+class _SkipRandomInitialization(TorchFunctionMode):
+    """Leaves parameters uninitialized, for a model that then loads all of them.
+
+    On the meta device, the buffers that no checkpoint stores would have no values either.
+    """
+
+    # timm composes its truncated normal distribution from the last four.
+    FUNCTIONS = frozenset(
+        (nn.init.kaiming_uniform_, Tensor.normal_, Tensor.uniform_)
+        + (Tensor.erfinv_, Tensor.mul_, Tensor.add_, Tensor.clamp_)
+    )
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in self.FUNCTIONS:
+            tensor = args[0] if args else kwargs["tensor"]
+            if isinstance(tensor, nn.Parameter):
+                return tensor
+        return func(*args, **kwargs)
 
 
 def build_model(cfg: CfgNode) -> Model:
@@ -32,7 +57,7 @@ def build_model(cfg: CfgNode) -> Model:
 def load_model(checkpoint: Checkpoint, overrides: Mapping[str, Any] | None = None) -> Model:
     """Return the checkpoint's model in eval mode, with config `overrides` by dotted key."""
     cfg = override_config(checkpoint.cfg, overrides or {}, "the arguments")
-    with limit_parameters(checkpoint.weights, checkpoint.path):
+    with limit_parameters(checkpoint.weights, checkpoint.path), _SkipRandomInitialization():
         model = build_model(cfg)
     has_teacher = any(key.startswith("teacher") for key in checkpoint.weights)
     if isinstance(model, ContinualMask2Former) and not has_teacher:
