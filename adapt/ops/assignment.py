@@ -1,7 +1,6 @@
 """Batched linear assignment of queries to padded targets."""
 
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from adapt.ops.dispatch import can_use_triton
@@ -26,6 +25,8 @@ def solve_assignment(cost: Tensor, num_targets: Tensor, use_triton: bool) -> Ten
         from adapt.ops.gpu import assignment_triton
 
         return assignment_triton.solve_assignment(cost, num_targets)
+    from scipy.optimize import linear_sum_assignment  # slow to import
+
     target_indices = torch.full(cost[:, :, 0].shape, -1)
     per_image = zip(cost.cpu().numpy(), num_targets.tolist(), target_indices.numpy(), strict=True)
     for matrices, num_image_targets, outputs in per_image:
