@@ -25,10 +25,9 @@ class _SkipRandomInitialization(TorchFunctionMode):
     On the meta device, the buffers that no checkpoint stores would have no values either.
     """
 
-    # timm composes its truncated normal distribution from the last four.
-    FUNCTIONS = frozenset(
-        (nn.init.kaiming_uniform_, Tensor.normal_, Tensor.uniform_)
-        + (Tensor.erfinv_, Tensor.mul_, Tensor.add_, Tensor.clamp_)
+    FUNCTIONS = (
+        *(nn.init.kaiming_uniform_, Tensor.normal_, Tensor.uniform_),
+        *(Tensor.erfinv_, Tensor.mul_, Tensor.add_, Tensor.clamp_),  # timm's truncated normal
     )
 
     def __torch_function__(
