@@ -7,7 +7,7 @@ import pytest
 import torch
 from simulated_cuda import simulate_cuda
 
-from adapt.ops.topk import _select_by_histogram
+from adapt.ops.cpu.topk_numba import select_by_histogram
 
 pytestmark = pytest.mark.simulated_cuda
 ERROR_PATTERN = "cuda|CUDA|generator|memory location"
@@ -25,7 +25,7 @@ INVALID_CALLS = {
     "cuda_generator": lambda x: torch.rand(3, generator=torch.Generator("cuda")),
     "pin_memory": lambda x: x.pin_memory(),
     "pin_expanded": lambda x: torch.ones(1).expand(3).pin_memory(),
-    "numba": lambda x: _select_by_histogram(x[None].int(), x.bool(), 3, 1, x[None].int()),
+    "numba": lambda x: select_by_histogram(x[None].int(), x.bool(), 3, 1, x[None].int()),
     "onednn": lambda x: x.to_mkldnn(),
     "integer_matmul": lambda x: x.long() @ x.long(),
     "module": lambda x: torch.nn.Linear(3, 3)(x),

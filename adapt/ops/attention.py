@@ -11,6 +11,7 @@ from adapt.ops.dispatch import can_use_cpu_kernels, map_in_chunks
 from adapt.ops.linear import batched_linear
 
 MIN_KEYS_FOR_KERNEL = 128
+MIN_INFERENCE_MASK_SIZE = 2**13  # below it, PyTorch is faster, and numba need not be imported
 # With fewer keys the calls' overhead dominates, and with more the scores exceed the CPU's cache.
 EXPLICIT_KEY_COUNTS = range(192, 1600)
 
@@ -37,6 +38,7 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, attn_mask: Tensor |
         if (
             attn_mask is not None
             and keys.shape[1] >= MIN_KEYS_FOR_KERNEL
+            and (queries.requires_grad or attn_mask.numel() >= MIN_INFERENCE_MASK_SIZE)
             and keys.shape[3] % 16 == 0
             and torch.backends.cpu.get_cpu_capability() == "AVX512"
         ):

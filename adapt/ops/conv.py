@@ -1,12 +1,13 @@
 """Convolutions, dispatched to the fastest kernel for their device and shape."""
 
+import importlib
 from dataclasses import dataclass
+from types import ModuleType
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from adapt.ops.cpu import winograd
 from adapt.ops.dispatch import (
     any_requires_grad,
     can_use_cpu_kernels,
@@ -14,6 +15,9 @@ from adapt.ops.dispatch import (
     get_compute_dtype,
 )
 from adapt.ops.execution import is_recording_graph
+
+# Input size times output channels. Below it, oneDNN is faster, and numba need not be imported.
+MIN_WINOGRAD_INFERENCE_SIZE = 2**25
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class ConvParams:
             scale = self.scale
             weight = self.weight if scale is None else self.weight * scale[:, None, None, None]
             cache[dtype, use_winograd] = (
-                winograd.transform_weight(weight) if use_winograd else weight.to(dtype)
+                _import_winograd().transform_weight(weight) if use_winograd else weight.to(dtype)
             )
         return cache[dtype, use_winograd]
 
@@ -64,7 +68,7 @@ def conv2d(
     )
     weight = params.get_weight(dtype, use_winograd)
     if use_winograd:
-        y = winograd.winograd_conv2d(x, weight, bias)
+        y = _import_winograd().winograd_conv2d(x, weight, bias)
     elif can_use_onednn(x) and not any_requires_grad(x, weight, bias, residual):
         return _run_onednn_conv2d(x, weight, bias, stride, relu, residual)
     elif (
@@ -87,10 +91,17 @@ def conv2d(
 def _should_use_winograd(x: Tensor, params: ConvParams) -> bool:
     """Return whether `x` has enough tiles to amortize the 4x larger transformed weight."""
     batch_size, in_channels, height, width = x.shape
-    num_tiles = winograd.count_tiles(batch_size, height, width) * (
-        1 if params.weight_cache is None else 3
-    )
-    return params.weight.shape[-1] == 3 and num_tiles >= in_channels >= 64
+    is_cached, out_channels = params.weight_cache is not None, len(params.weight)
+    if params.weight.shape[-1] != 3 or in_channels < 64:
+        return False
+    if is_cached and x.numel() * out_channels < MIN_WINOGRAD_INFERENCE_SIZE:
+        return False
+    num_tiles: int = _import_winograd().count_tiles(batch_size, height, width)
+    return num_tiles * (3 if is_cached else 1) >= in_channels
+
+
+def _import_winograd() -> ModuleType:
+    return importlib.import_module("adapt.ops.cpu.winograd")
 
 
 def _can_use_fused_cudnn(x: Tensor, params: ConvParams, residual: Tensor | None) -> bool:

@@ -1,15 +1,9 @@
 """Selection of each mask's most uncertain points, by a k-th value search instead of a sort."""
 
-import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
-from adapt.ops.cpu.jit import jit_parallel
 from adapt.ops.dispatch import can_use_triton
-
-MAGNITUDE_MASK = 2**31 - 1  # without the sign bit, float bit patterns sort like their values
-BIN_SHIFT = 18  # the bits from this position up are the histogram bin index
 
 
 @torch.library.custom_op("adapt::select_points", mutates_args=())
@@ -31,7 +25,9 @@ def select_points(
     indices = _allocate_output(logits, is_valid, num_candidates, k, use_triton)
     indices[:, k:] = torch.arange(num_candidates, logits.shape[1], device=logits.device)
     if logits.device.type == "cpu":
-        _select_by_histogram(logits.view(torch.int32), is_valid, num_candidates, k, indices)
+        from adapt.ops.cpu.topk_numba import select_by_histogram  # numba is slow to import
+
+        select_by_histogram(logits.view(torch.int32), is_valid, num_candidates, k, indices)
     elif use_triton and can_use_triton(logits.device):
         from adapt.ops.gpu import topk_triton
 
@@ -50,26 +46,3 @@ def _allocate_output(
 
 
 select_points.register_fake(_allocate_output)
-
-
-@jit_parallel
-def _select_by_histogram(bits, is_valid, num_candidates, k, indices):  # type: ignore[no-untyped-def]
-    for row in prange(len(bits)):
-        if not is_valid[row]:
-            indices[row, :k] = np.arange(k)
-            continue
-        magnitudes = bits[row, :num_candidates] & np.int32(MAGNITUDE_MASK)
-        histogram = np.zeros((MAGNITUDE_MASK >> BIN_SHIFT) + 1, np.int32)
-        for magnitude in magnitudes:
-            histogram[np.uint32(magnitude) >> BIN_SHIFT] += 1
-        last_bin = np.searchsorted(np.cumsum(histogram), k)  # contains the k-th value
-        # Branchless compaction: always write the index, and advance the cursor conditionally.
-        below = np.empty(num_candidates + 1, np.int32)
-        tied = np.empty(num_candidates + 1, np.int32)
-        num_below = num_tied = 0
-        for i in range(num_candidates):
-            below[np.uint32(num_below)] = tied[np.uint32(num_tied)] = i
-            num_below += magnitudes[i] >> BIN_SHIFT < last_bin
-            num_tied += magnitudes[i] >> BIN_SHIFT == last_bin
-        indices[row, :num_below] = below[:num_below]
-        indices[row, num_below:k] = tied[np.argsort(magnitudes[tied[:num_tied]])[: k - num_below]]
