@@ -4,18 +4,15 @@ import atexit
 import gc
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
 
-from adapt.cli.commands import run_predict_command
 from adapt.cli.console import run_with_error_handling
 from adapt.cli.parser import build_parser
-from adapt.utils.deferred_imports import defer_unused_imports
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command that `arguments` specify; the default is `sys.argv[1:]`."""
     # Importing PyTorch allocates many long-lived objects; avoid repeated GC passes over them.
-    gc.set_threshold(200_000)
+    gc.set_threshold(50_000)
     atexit.register(gc.freeze)  # the interpreter makes several more passes at exit
     parser = build_parser()
     args, extra_args = parser.parse_known_args(sys.argv[1:] if arguments is None else arguments)
@@ -24,6 +21,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
         args.overrides += extra_args
     elif extra_args:
         parser.error(f"unrecognized arguments: {' '.join(extra_args)}")
-    is_prediction = args.command is run_predict_command
-    with defer_unused_imports() if is_prediction else nullcontext():
-        run_with_error_handling(args.command, args)
+    run_with_error_handling(args.command, args)
