@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 from adapt.cli.console import run_with_error_handling
 from adapt.errors import InputError
+from adapt.utils.allocator import suspend_garbage_collection
+from adapt.utils.deferred_imports import defer_unused_imports
 
 if TYPE_CHECKING:
     from adapt.inference.predictor import Predictor
@@ -94,11 +96,14 @@ def run_check_command(args: Namespace) -> None:
         raise InputError(f"{args.data} did not pass the check")
 
 
+@defer_unused_imports()
 def run_predict_command(args: Namespace) -> None:
     """Segment images or videos, and write COCO panoptic files and overlays."""
-    from adapt.inference.predict_files import predict_files
+    with suspend_garbage_collection():
+        from adapt.inference.predict_files import predict_files
 
-    num_segmented, failures = predict_files(_load_predictor(args), args.images, args.out)
+        predictor = _load_predictor(args)
+    num_segmented, failures = predict_files(predictor, args.images, args.out)
     json_path = args.out / "panoptic.json"
     print(f"Segmented {num_segmented} image{'s' * (num_segmented != 1)} into {json_path}")
     if failures:
