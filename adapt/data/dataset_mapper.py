@@ -1,7 +1,7 @@
 """Mappers from a data set's files to the model's input dicts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import cv2
@@ -28,19 +28,31 @@ class SampleKey(NamedTuple):
     view_index: int  # a view is one augmented version of the image
 
 
-@dataclass(frozen=True)
+@dataclass
 class TrainMapper:
     """Maps a `SampleKey` to an augmented `image` [3, H, W] and its `target`.
 
     If `seed` is None, a view is the same in every step and run, and the odd views are the flipped.
+    Up to `cache_bytes` of examples are kept, for keys that repeat.
     """
 
     step_dataset: StepDataset
     augmentation: TrainAugmentation
     seed: tuple[int, ...] | None
     keep_empty_targets: bool = False
+    cache_bytes: float = 0
+    _examples: dict[SampleKey, dict[str, Any]] = field(default_factory=dict, init=False)
 
     def __getitem__(self, key: SampleKey) -> dict[str, Any]:
+        if key in self._examples:
+            return self._examples[key]
+        example = self._build_example(key)
+        self.cache_bytes -= example["image"].nbytes + example["target"].segment_map.nbytes
+        if self.cache_bytes >= 0:
+            self._examples[key] = example
+        return example
+
+    def _build_example(self, key: SampleKey) -> dict[str, Any]:
         rng = np.random.default_rng([*(self.seed or ()), *key])
         should_flip = key.view_index % 2 == 1 if self.seed is None else None
         sample = self.step_dataset.read_sample(key.image_index)

@@ -124,6 +124,8 @@ class Trainer(SimpleTrainer):
             yield from cache.load_batches(batches, num_micro_batches, num_workers)
         else:
             num_views = cache_cfg.VIEWS if has_fixed_views else 0
+            if num_views:  # each worker has its own cache
+                mapper.cache_bytes = cache_cfg.MEMORY_GB * 1e9 / max(1, num_workers)
             batches = sample_batches(image_indices, batch_size=batch_size, num_views=num_views)
             local_keys, loader_keys = tee(batch[rank::world_size] for batch in batches)
             collate = partial(

@@ -3,7 +3,10 @@ _BASE_: ../presets/dinov2_cpu.yaml
 CONT:
   ITERS_PER_CLASS: 600
   ADAPT_PLUS: {MASK_CORRECTION: false, SUBTRACT_FROM_STUFF: true} # a head predicts as it does alone
-SOLVER: {POLY_LR_POWER: 0.0} # the weights are averaged instead
+SOLVER:
+  OPTIMIZER: MUON
+  POLY_LR_POWER: 0.0 # the weights are averaged instead
+  AMP: {ENABLED: true}
 MODEL:
   MASK_FORMER:
     # Short schedules give low scores, and a user's classes rarely cover the image.
