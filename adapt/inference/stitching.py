@@ -42,7 +42,7 @@ def stitch_tiles(image: RGBImage, results: Iterable[tuple[Tile, Segmentation]]) 
                 _crop_to_region(tile_ids, tile, neighbor.window),
                 _crop_to_region(neighbor_ids, neighbor, tile.window),
             )
-            for segment_id, neighbor_id in _match_segments(*overlaps):
+            for segment_id, neighbor_id in match_segments(*overlaps):
                 if segments[segment_id].category_id == segments[neighbor_id].category_id:
                     groups.merge(segment_id, neighbor_id)
         neighbors.append((tile, tile_ids))
@@ -78,7 +78,7 @@ def _crop_to_region(values: IdMap, tile: Tile, region: tuple[slice, slice]) -> I
     return values[rows, columns]
 
 
-def _match_segments(tile_map: IdMap, neighbor_map: IdMap) -> list[tuple[int, int]]:
+def match_segments(tile_map: IdMap, neighbor_map: IdMap) -> list[tuple[int, int]]:
     """Return the pairs of ids whose IoU in the two equally sized maps exceeds `MIN_SEAM_IOU`."""
     if not tile_map.size:
         return []

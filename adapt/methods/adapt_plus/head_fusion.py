@@ -105,7 +105,7 @@ def _vote_across_heads(queries: HeadQueries, masks: Tensor, is_shared_class: Ten
     labels = queries.class_scores.argmax(-1)
     is_voter = is_shared_class[labels]
     is_candidate = (labels[:, None] == labels) & is_voter & _pair_other_heads(queries)
-    identity = torch.eye(len(labels), device=labels.device)
+    identity = torch.eye(labels.shape[0], device=labels.device)
     adjacency = find_overlaps(masks, MATCH_IOU) * is_candidate + identity
     probabilities, weights = compute_votes(queries.class_scores, adjacency)
     return queries._replace(

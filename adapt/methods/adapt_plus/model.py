@@ -220,21 +220,26 @@ class MultiHeadMask2Former(Segmenter):
         self, trunk_outputs: Mapping[int, TrunkOutput], image_sizes: ImageSizes
     ) -> QueryBatch:
         """Return the fused queries of the heads that are the keys of `trunk_outputs`."""
-        indices = select_heads(
-            trunk_outputs, self.is_head_class, self.has_statistics, self.routing_threshold
-        )
-        heads = [self._run_head(index, trunk_outputs[index], image_sizes) for index in indices]
-        queries = concatenate_queries(heads)
+        queries = self._run_selected_heads(trunk_outputs, image_sizes)
         if len(self.active_indices) > 1:
             is_vit = self.pixel_decoder is None
             queries = fuse_heads(queries, self.is_thing_table, self.is_shared_class, is_vit)
         probabilities = torch.cat([queries.class_scores, queries.no_object], dim=-1)
         # The fused masks are not linear in any features, so their logits become the mask features,
         # with one-hot embeddings.
-        embeddings = torch.eye(len(probabilities), device=self.device)
+        embeddings = torch.eye(probabilities.shape[0], device=self.device)
         features = queries.mask_logits.permute(1, 2, 0).contiguous()
         masks = LazyMaskBatch(embeddings[None], features[None], image_sizes, 0, self.use_triton)
         return QueryBatch(probabilities[None], masks, *queries.thresholds.T)
+
+    def _run_selected_heads(
+        self, trunk_outputs: Mapping[int, TrunkOutput], image_sizes: ImageSizes
+    ) -> HeadQueries:
+        indices = select_heads(
+            trunk_outputs, self.is_head_class, self.has_statistics, self.routing_threshold
+        )
+        heads = [self._run_head(index, trunk_outputs[index], image_sizes) for index in indices]
+        return concatenate_queries(heads)
 
     def _run_head(self, index: int, trunk: TrunkOutput, image_sizes: ImageSizes) -> HeadQueries:
         head, settings = self.get_head(index), self.head_settings[index]

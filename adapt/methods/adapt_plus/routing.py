@@ -32,12 +32,19 @@ def select_heads(
     """
     if not threshold:
         return list(trunk_outputs)
+    is_absent = find_absent_heads(trunk_outputs, is_head_class, threshold).tolist()
+    pairs = zip(trunk_outputs, is_absent, strict=True)
+    return [index for index, is_skipped in pairs if not (is_skipped and has_statistics[index])]
+
+
+def find_absent_heads(
+    trunk_outputs: Mapping[int, TrunkOutput], is_head_class: Tensor, threshold: float
+) -> Tensor:
+    """Return for each key of `trunk_outputs` whether that head's classes are absent."""
     peaks = torch.stack(
         [
-            (output.cell_posteriors @ is_head_class[index].float()).amax()
+            (output.cell_posteriors @ is_head_class[index].float()).max()
             for index, output in trunk_outputs.items()
         ]
     )
-    is_absent = (peaks < peaks.amax().clamp(max=threshold)).tolist()
-    pairs = zip(trunk_outputs, is_absent, strict=True)
-    return [index for index, is_skipped in pairs if not (is_skipped and has_statistics[index])]
+    return peaks < peaks.max().clamp(max=threshold)
