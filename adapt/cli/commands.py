@@ -190,8 +190,8 @@ def run_export_command(args: Namespace) -> None:
     """Export a checkpoint to ONNX, and verify it with onnxruntime."""
     from adapt.inference.onnx_export import export_onnx
 
-    max_error = export_onnx(args.checkpoint, args.out)
-    print(f"Wrote {args.out}; its class probabilities are within {max_error:.0e} of PyTorch's")
+    agreement = export_onnx(args.checkpoint, args.out, args.images, args.int8)
+    print(f"Wrote {args.out}" + (f"; it agrees with the model on {agreement}" if agreement else ""))
 
 
 def run_bench_command(args: Namespace) -> None:

@@ -155,8 +155,19 @@ def build_parser() -> ArgumentParser:
     )
 
     export_parser = add_command("export", commands.run_export_command)
-    export_parser.add_argument("checkpoint", type=Path)
+    export_parser.add_argument("checkpoint", type=Path, help=CHECKPOINT_HELP)
     export_parser.add_argument("--out", type=Path, required=True, metavar="MODEL.onnx")
+    export_parser.add_argument(
+        "--int8", action="store_true", help="quantize the large linear layers, for a CPU"
+    )
+    export_parser.add_argument(
+        "--images",
+        type=Path,
+        nargs="+",
+        default=[],
+        metavar="IMAGE_OR_DIR",
+        help="write the graph only if it agrees with the model on these",
+    )
 
     bench_parser = add_command("bench", commands.run_bench_command)
     bench_parser.add_argument("--json", action="store_true", help="print the results as JSON")
