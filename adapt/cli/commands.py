@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 from adapt.cli.console import run_with_error_handling
 from adapt.errors import InputError
+from adapt.utils.allocator import suspend_garbage_collection
+from adapt.utils.deferred_imports import defer_unused_imports
 
 if TYPE_CHECKING:
     from adapt.inference.predictor import Predictor
@@ -94,11 +96,14 @@ def run_check_command(args: Namespace) -> None:
         raise InputError(f"{args.data} did not pass the check")
 
 
+@defer_unused_imports()
 def run_predict_command(args: Namespace) -> None:
     """Segment images or videos, and write COCO panoptic files and overlays."""
-    from adapt.inference.predict_files import predict_files
+    with suspend_garbage_collection():
+        from adapt.inference.predict_files import predict_files
 
-    num_segmented, failures = predict_files(_load_predictor(args), args.images, args.out)
+        predictor = _load_predictor(args)
+    num_segmented, failures = predict_files(predictor, args.images, args.out)
     json_path = args.out / "panoptic.json"
     print(f"Segmented {num_segmented} image{'s' * (num_segmented != 1)} into {json_path}")
     if failures:
@@ -110,7 +115,9 @@ def run_learn_command(args: Namespace) -> None:
     from adapt.data.labels.source import AnnotationSource
     from adapt.report.console_tables import format_learn_result
     from adapt.report.label_page import write_label_page
+    from adapt.report.training_page import write_training_page
     from adapt.workflows.learn import learn_classes
+    from adapt.workflows.learn_options import LearnOptions
 
     # Overrides are KEY VALUE pairs, so an odd count means that the first is the checkpoint path.
     checkpoint_path = Path(args.overrides.pop(0)) if len(args.overrides) % 2 else None
@@ -124,14 +131,16 @@ def run_learn_command(args: Namespace) -> None:
         val_source,
         args.out,
         args.overrides,
-        args.update,
-        args.tile,
+        LearnOptions(args.update, args.size, args.tile, args.model, args.max_objects, args.minutes),
         write_label_page,
     )
     table = format_learn_result(
         result.initial_results, result.final_results, result.trained_class_names
     )
-    print("", table, "", *result.notes, f"Model: {result.checkpoint_path}", sep="\n")
+    print("", table, "", *result.notes, sep="\n")
+    if page_path := write_training_page(result, table):
+        print(f"Curves: {page_path}")
+    print(f"Model: {result.checkpoint_path}")
 
 
 def run_evaluate_command(args: Namespace) -> None:
