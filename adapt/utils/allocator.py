@@ -2,33 +2,20 @@
 
 import ctypes
 import gc
-import mmap
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_MAX = -1, -2, -4  # from glibc's malloc.h
-HUGE_PAGE_HEAP_BYTES = 2**29
 
 
-@cache
 def configure_malloc() -> None:
     """Make glibc reuse large blocks, which it would otherwise unmap and page-fault in again."""
     if platform.libc_ver()[0] == "glibc":
-        mallopt = (libc := ctypes.CDLL(None)).mallopt
+        mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, -1)  # never trim the heap
         mallopt(M_TOP_PAD, 2**26)
-        _request_huge_pages(libc)
-
-
-def _request_huge_pages(libc: ctypes.CDLL) -> None:
-    """Extend the heap, without touching it, by a region that faults in 2 MiB at a time."""
-    libc.malloc.restype, size = ctypes.c_void_p, ctypes.c_size_t(HUGE_PAGE_HEAP_BYTES)
-    if address := libc.malloc(size):
-        libc.madvise(ctypes.c_void_p(address - address % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
-        libc.free(ctypes.c_void_p(address))
 
 
 @contextmanager
