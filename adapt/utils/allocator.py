@@ -1,4 +1,4 @@
-"""Process-wide settings of the C allocator and the cycle collector, which only commands apply."""
+"""Process-wide settings of the C allocator and the cycle collector, which commands apply."""
 
 import ctypes
 import gc
@@ -16,6 +16,12 @@ def configure_malloc() -> None:
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, -1)  # never trim the heap
         mallopt(M_TOP_PAD, 2**26)
+
+
+def release_free_memory() -> None:
+    """Return the heap's free pages to the OS, before an allocation that they are too small for."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager

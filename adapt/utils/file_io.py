@@ -18,11 +18,22 @@ def get_cache_directory() -> Path:
     return (cache_home if cache_home.is_absolute() else Path.home() / ".cache") / "adapt"
 
 
+def open_input(path: Path) -> BinaryIO:
+    """Open `path` for reading, or raise `InputError`."""
+    with _report_read_error(path):
+        return path.open("rb")
+
+
 def read_bytes(path: Path, max_size: int = -1) -> bytes:
     """Return the content of `path`, or its first `max_size` bytes."""
+    with _report_read_error(path), path.open("rb") as stream:
+        return stream.read(max_size)
+
+
+@contextmanager
+def _report_read_error(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as stream:
-            return stream.read(max_size)
+        yield
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 

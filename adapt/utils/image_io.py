@@ -1,8 +1,7 @@
 """Decoding and encoding of images and panoptic PNGs."""
 
-import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,7 +14,8 @@ from PIL.PngImagePlugin import PngImageFile
 
 from adapt.errors import InputError
 from adapt.utils.bit_depth import check_16_bit_range, convert_to_8_bits
-from adapt.utils.file_io import read_bytes
+from adapt.utils.file_io import open_input
+from adapt.utils.png_writer import write_png_strips
 from adapt.utils.tiff import is_tiff, read_tiff, read_tiff_header
 
 RGBImage = NDArray[np.uint8]  # [H, W, 3] RGB
@@ -24,7 +24,7 @@ ClassMap = NDArray[np.uint8 | np.uint16]  # [H, W] class values
 
 MAX_PIXELS = 80_000_000
 MAX_TILED_PIXELS = 500_000_000
-STRIP_HEIGHT = 256
+STRIP_PIXELS = 2**22  # a large image is processed in strips, to bound the size of temporaries
 MAX_ID = 256**3 - 1  # of a segment or a category in an RGB PNG
 _GRAYSCALE_FACTORS = {"L;2": 85, "L;4": 17}  # Pillow scales 2- and 4-bit samples to 0 to 255
 # The `cv2.flip` code of each EXIF orientation, which applies after any transposition.
@@ -99,10 +99,15 @@ def _copy_rgb_pixels(image: Image.Image) -> RGBImage:
     if image.width * image.height <= MAX_PIXELS:
         return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
     pixels = np.empty((image.height, image.width, 3), np.uint8)
-    for top in range(0, image.height, STRIP_HEIGHT):  # `np.asarray` would make two whole copies
-        strip = pixels[top : top + STRIP_HEIGHT]
-        strip[:] = np.asarray(image.crop((0, top, image.width, top + len(strip))).convert("RGB"))
+    for rows in split_into_strips(pixels.shape):  # `np.asarray` would make two whole copies
+        pixels[rows] = image.crop((0, rows.start, image.width, rows.stop)).convert("RGB")
     return pixels
+
+
+def split_into_strips(shape: Sequence[int]) -> list[slice]:
+    """Return the consecutive row ranges, of about `STRIP_PIXELS` each, of an array [H, W, ...]."""
+    height, step = shape[0], max(1, STRIP_PIXELS // shape[1])
+    return [slice(top, min(top + step, height)) for top in range(0, height, step)]
 
 
 def read_id_map(path: Path) -> IdMap:
@@ -152,12 +157,20 @@ def is_8_bit_grayscale(path: Path) -> bool:
 
 
 def write_image(path: Path, pixels: RGBImage) -> None:
-    _write_bgr_image(path, cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(cv2.imencode(path.suffix, cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1].data)
 
 
 def write_id_map(path: Path, id_map: IdMap) -> None:
-    channels = np.ascontiguousarray(id_map, np.int32)[..., None].view(np.uint8)
-    _write_bgr_image(path, cv2.cvtColor(channels, cv2.COLOR_RGBA2BGR))
+    """Write the [H, W] `id_map` as the PNG that `read_id_map` reads."""
+
+    def convert_ids(rows: slice) -> RGBImage:
+        channels = np.ascontiguousarray(id_map[rows], np.int32)[..., None].view(np.uint8)
+        return np.asarray(cv2.cvtColor(channels, cv2.COLOR_RGBA2RGB))
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as stream:
+        write_png_strips(stream, *id_map.shape, map(convert_ids, split_into_strips(id_map.shape)))
 
 
 def run_length_encode(*id_maps: NDArray[np.integer]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
@@ -196,9 +209,10 @@ def _open_image(path: Path, max_pixels: int = MAX_PIXELS) -> Iterator[Image.Imag
     try:
         if max_pixels > MAX_PIXELS:
             Image.MAX_IMAGE_PIXELS = max_pixels
-        image = Image.open(io.BytesIO(read_bytes(path)))
-        check_pixel_count(path, image.width * image.height, max_pixels)
-        yield image
+        with open_input(path) as stream:
+            image = Image.open(stream)
+            check_pixel_count(path, image.width * image.height, max_pixels)
+            yield image
     except Image.DecompressionBombError:
         raise _build_size_error(path, max_pixels) from None
     except UnidentifiedImageError:
@@ -208,8 +222,3 @@ def _open_image(path: Path, max_pixels: int = MAX_PIXELS) -> Iterator[Image.Imag
     finally:
         if max_pixels > MAX_PIXELS:
             Image.MAX_IMAGE_PIXELS = pillow_limit
-
-
-def _write_bgr_image(path: Path, bgr: NDArray[np.generic]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(cv2.imencode(path.suffix, np.asarray(bgr))[1].data)

@@ -17,6 +17,7 @@ from adapt.utils.bit_depth import convert_to_8_bits
 from adapt.utils.file_io import read_bytes
 
 _SIGNATURES = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"  # TIFF and BigTIFF, in both byte orders
+BLOCK_CACHE_BYTES = 2**27  # GDAL's default is 5% of the memory, though no block is read twice
 warnings.filterwarnings("ignore", "Dataset has no geotransform", module="rasterio")
 
 
@@ -91,7 +92,7 @@ def _open_tiff(path: Path) -> Iterator[Any]:
     try:
         # GDAL would interpret some paths as archives or URLs, and it requires UTF-8 names.
         with (
-            rasterio.Env(GDAL_ERROR_ON_LIBJPEG_WARNING=True),
+            rasterio.Env(GDAL_ERROR_ON_LIBJPEG_WARNING=True, GDAL_CACHEMAX=BLOCK_CACHE_BYTES),
             rasterio.open(io.BytesIO(read_bytes(path)), driver="GTiff") as dataset,
         ):
             yield dataset
