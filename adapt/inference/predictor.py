@@ -25,7 +25,12 @@ from adapt.data.labels.tiling import check_tile_size, iter_tiles
 from adapt.engine.build import load_model
 from adapt.errors import InputError
 from adapt.inference.outputs import VOID_CATEGORY_ID, Instance, Segment, Segmentation
-from adapt.inference.stitching import overlay_results, stitch_tiles
+from adapt.inference.stitching import (
+    enlarge_result,
+    overlay_results,
+    reduce_large_image,
+    stitch_tiles,
+)
 from adapt.modeling.segmenter import Segmenter
 from adapt.steps import (
     SizeLimits,
@@ -143,7 +148,7 @@ class Predictor:
     def _segment_tiles(self, image: RGBImage, tile_size: int) -> Segmentation:
         """Return the result of the heads that have `tile_size`, which is 0 for the whole image."""
         if not tile_size:
-            return next(self._segment_images([image], 0))
+            return enlarge_result(next(self._segment_images([reduce_large_image(image)], 0)), image)
         tiles = list(iter_tiles((image.shape[0], image.shape[1]), tile_size))
         results = self._segment_images((image[tile.window] for tile in tiles), tile_size)
         return stitch_tiles(image, zip(tiles, results, strict=True))

@@ -11,7 +11,13 @@ import numpy as np
 
 from adapt.categories import Category
 from adapt.utils.file_io import open_atomic
-from adapt.utils.image_io import IdMap, find_indices, run_length_encode, write_id_map
+from adapt.utils.image_io import (
+    IdMap,
+    find_indices,
+    run_length_encode,
+    split_into_strips,
+    write_id_map,
+)
 
 
 class EncodedAnnotation(NamedTuple):
@@ -80,19 +86,22 @@ class PanopticWriter:
 
 def compute_areas_and_boxes(id_map: IdMap, segment_ids: Sequence[int]) -> list[dict[str, Any]]:
     """Return the `area` and `bbox` (x, y, width, height) of each of `segment_ids` in `id_map`."""
-    run_starts, run_lengths = run_length_encode(id_map)
-    rows = find_indices(id_map.ravel()[run_starts], np.array(segment_ids, np.int64))
     num_rows = len(segment_ids) + 1  # the last row accumulates all other ids
-    width = id_map.shape[1]
-    start_y, start_x = np.divmod(run_starts, width)
-    end_y, end_x = np.divmod(run_starts + run_lengths - 1, width)
-    is_wrapped = start_y < end_y  # a run over several image rows includes x = 0 and x = width - 1
+    keys, width = np.array(segment_ids, np.int64), id_map.shape[1]
     min_xy, max_xy = np.full((num_rows, 2), id_map.size), np.full((num_rows, 2), -1)
-    np.minimum.at(min_xy[:, 0], rows, np.where(is_wrapped, 0, start_x))
-    np.minimum.at(min_xy[:, 1], rows, start_y)
-    np.maximum.at(max_xy[:, 0], rows, np.where(is_wrapped, width - 1, end_x))
-    np.maximum.at(max_xy[:, 1], rows, end_y)
-    areas = np.bincount(rows, run_lengths, num_rows).astype(int)
+    areas = np.zeros(num_rows, int)
+    for strip in split_into_strips(id_map.shape):
+        run_starts, run_lengths = run_length_encode(id_map[strip])
+        rows = find_indices(id_map[strip].ravel()[run_starts], keys)
+        run_starts += strip.start * width
+        start_y, start_x = np.divmod(run_starts, width)
+        end_y, end_x = np.divmod(run_starts + run_lengths - 1, width)
+        is_wrapped = start_y < end_y  # a run over several rows includes x = 0 and x = width - 1
+        np.minimum.at(min_xy[:, 0], rows, np.where(is_wrapped, 0, start_x))
+        np.minimum.at(min_xy[:, 1], rows, start_y)
+        np.maximum.at(max_xy[:, 0], rows, np.where(is_wrapped, width - 1, end_x))
+        np.maximum.at(max_xy[:, 1], rows, end_y)
+        areas += np.bincount(rows, run_lengths, num_rows).astype(int)
     boxes = np.hstack([min_xy, max_xy - min_xy + 1]) * (areas[:, None] > 0)
     return [
         {"area": area, "bbox": box}
