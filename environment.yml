@@ -1,4 +1,5 @@
-# The solver takes the CUDA builds of Detectron2 and PyTorch where it finds an NVIDIA driver.
+# On a machine with a GPU, use `make env`. Where Detectron2 has no CUDA build for this Python, conda
+# installs PyTorch without CUDA, and `make env` takes PyTorch from PyPI instead.
 name: adapt
 channels:
   - conda-forge

@@ -21,7 +21,7 @@ def resolve_device(name: str) -> torch.device:
             raise InputError(
                 f"this machine has an NVIDIA driver that PyTorch {torch.__version__} (CUDA "
                 f"{torch.version.cuda or 'not included'}) cannot use; install a matching CUDA "
-                "build of PyTorch, or set MODEL.DEVICE cpu"
+                "build of PyTorch, as `make env` does in a new clone, or set MODEL.DEVICE cpu"
             )
     gpu_names = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if name not in (available := ["cpu", *["cuda"] * bool(gpu_names), *gpu_names]):
