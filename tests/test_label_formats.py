@@ -157,8 +157,8 @@ def test_png_value_without_a_name_is_rejected(read_segments, tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "is_directory", "message"),
     [
-        ("a.xml", "<annotation/>", False, "is PASCAL VOC or CVAT XML"),
-        ("a.xml", "<annotation/>", True, "contains PASCAL VOC or CVAT XML"),
+        ("a.xml", "<annotation/>", False, "is XML, which is read only as a directory"),
+        ("a.xml", "<annotations/>", True, "contains XML, which is read only"),
         ("a.json", '[{"data": {}}]', False, "as Label Studio exports"),
         ("a.json", '{"shapes": []}', False, "a single LabelMe file; pass its directory"),
         ("a.png", "", True, "no list of class names"),

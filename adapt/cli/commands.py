@@ -11,6 +11,7 @@ from adapt.cli.console import run_with_error_handling
 from adapt.errors import InputError
 
 if TYPE_CHECKING:
+    from adapt.data.labels.boxes import BoxOptions
     from adapt.inference.predictor import Predictor
     from adapt.run_directory import RunDirectory
 
@@ -79,8 +80,9 @@ def run_check_command(args: Namespace) -> None:
 
     if args.out:
         check_label_page(args.out)
+    overrides = _get_overrides(args)
     statistics, notes, errors = check_data(
-        args.data, args.images, _get_overrides(args), args.stuff, has_samples=bool(args.out)
+        args.data, args.images, overrides, args.stuff, args.out, _get_box_options(args, overrides)
     )
     sections = (
         *map(format_dataset_statistics, statistics),
@@ -96,11 +98,17 @@ def run_check_command(args: Namespace) -> None:
 
 def run_predict_command(args: Namespace) -> None:
     """Segment images or videos, and write COCO panoptic files and overlays."""
+    from adapt.data.formats.label_writers import LABEL_WRITERS
     from adapt.inference.predict_files import predict_files
 
-    num_segmented, failures = predict_files(_load_predictor(args), args.images, args.out)
+    predictor, label_writer = _load_predictor(args), None
+    if writer_class := LABEL_WRITERS.get(args.format):
+        label_writer = writer_class(args.out / writer_class.default_name, predictor.classes)
+    num_segmented, failures = predict_files(predictor, args.images, args.out, label_writer)
     json_path = args.out / "panoptic.json"
     print(f"Segmented {num_segmented} image{'s' * (num_segmented != 1)} into {json_path}")
+    if label_writer:
+        print(f"Model-labelled polygons: {label_writer.path}")
     if failures:
         raise InputError("; ".join(failures))
 
@@ -114,10 +122,12 @@ def run_learn_command(args: Namespace) -> None:
 
     # Overrides are KEY VALUE pairs, so an odd count means that the first is the checkpoint path.
     checkpoint_path = Path(args.overrides.pop(0)) if len(args.overrides) % 2 else None
-    train_source = AnnotationSource(args.data, args.images, args.stuff)
+    box_options = _get_box_options(args, args.overrides)
+    train_source = AnnotationSource(args.data, args.images, args.stuff, box_options)
     val_source = None
     if args.val:
-        val_source = AnnotationSource(args.val, args.val_images or args.images, args.stuff)
+        val_images = args.val_images or args.images
+        val_source = AnnotationSource(args.val, val_images, args.stuff, box_options)
     result = learn_classes(
         checkpoint_path,
         train_source,
@@ -142,8 +152,9 @@ def run_evaluate_command(args: Namespace) -> None:
     from adapt.workflows.evaluate import evaluate_predictor
 
     check_page_path(report_path := args.out / "evaluation.html")
-    source = AnnotationSource(args.data, args.images, args.stuff)
-    result = evaluate_predictor(_load_predictor(args), source, dict(args.set))
+    box_options = _get_box_options(args, [arg for pair in args.set for arg in pair])
+    source = AnnotationSource(args.data, args.images, args.stuff, box_options)
+    result = evaluate_predictor(_load_predictor(args), source, dict(args.set), args.out)
     write_evaluation_page(report_path, f"{args.checkpoint} on {args.data}", *result)
     if args.json:
         print(json.dumps(result.scores))
@@ -236,6 +247,17 @@ def _load_predictor(args: Namespace) -> "Predictor":
         class_thresholds=thresholds,
         min_area=args.min_area,
     )
+
+
+def _get_box_options(args: Namespace, overrides: list[str]) -> "BoxOptions":
+    from adapt.config import parse_overrides
+    from adapt.data.labels.boxes import BoxOptions
+    from adapt.inference.box_masks import SamBoxSegmenter
+
+    if args.ignore_boxes:
+        return BoxOptions()
+    device_name = parse_overrides(overrides).get("MODEL.DEVICE", "auto")
+    return BoxOptions(SamBoxSegmenter(args.box_model, device_name), args.segment_rectangles)
 
 
 def _get_overrides(args: Namespace, protocol: str | Path = "") -> list[str]:

@@ -77,13 +77,18 @@ def build_parser() -> ArgumentParser:
     check_parser.add_argument(
         "--out", type=Path, metavar="DIR", help="write labels.html, which shows what was read"
     )
-    _add_stuff_argument(check_parser)
+    _add_reader_arguments(check_parser)
     _add_config_arguments(check_parser)
 
     predict_parser = add_command("predict", commands.run_predict_command)
     predict_parser.add_argument("checkpoint", type=Path, help=CHECKPOINT_HELP)
     predict_parser.add_argument("images", type=Path, nargs="+", metavar="IMAGE_OR_DIR_OR_VIDEO")
     predict_parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    predict_parser.add_argument(
+        "--format",
+        choices=["coco", "yolo", "labelme"],
+        help="also write polygons for a labelling tool",
+    )
     _add_prediction_arguments(predict_parser)
 
     learn_parser = add_command("learn", commands.run_learn_command)
@@ -188,10 +193,10 @@ def _add_label_arguments(parser: ArgumentParser) -> None:
         type=Path,
         required=True,
         metavar="LABELS",
-        help="COCO JSON, a YOLO data.yaml, or a directory of LabelMe files or of PNG masks",
+        help="COCO JSON, a YOLO data.yaml, or a directory of LabelMe, VOC XML or PNG mask files",
     )
     parser.add_argument("--images", type=Path, metavar="DIR", help=IMAGES_HELP)
-    _add_stuff_argument(parser)
+    _add_reader_arguments(parser)
 
 
 def _add_tile_argument(parser: ArgumentParser) -> None:
@@ -232,9 +237,22 @@ def _add_prediction_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def _add_stuff_argument(parser: ArgumentParser) -> None:
+def _add_reader_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--stuff", action="append", default=[], metavar="NAME", help="a class without instances"
+    )
+    parser.add_argument(
+        "--box-model",
+        default="facebook/sam2.1-hiera-tiny",
+        metavar="NAME_OR_DIR",
+        help="the SAM 2 model that makes masks from boxes (default: %(default)s)",
+    )
+    box_group = parser.add_mutually_exclusive_group()
+    box_group.add_argument(
+        "--segment-rectangles", action="store_true", help="treat LabelMe's rectangles as boxes"
+    )
+    box_group.add_argument(
+        "--ignore-boxes", action="store_true", help="ignore the objects that have only a box"
     )
 
 

@@ -1,7 +1,7 @@
 """A data set in COCO panoptic format."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain, compress
 from operator import attrgetter
 from os.path import getsize, join
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from adapt.categories import Category, has_placeholder_name
 from adapt.data.formats.coco_schema import (
+    Box,
     CocoFile,
     ImageEntry,
     check_unique,
@@ -45,6 +46,8 @@ class PanopticDataset:
     # The ids of the images that are known to have no objects. Every step trains on them.
     negative_ids: frozenset[int | str] = frozenset()
     report: LabelReport | None = None  # from reading a user's labels
+    # The box of each model-labelled segment, by its image id and segment id.
+    prompt_boxes: Mapping[tuple[int | str, int], Box] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.image_ids)
@@ -60,6 +63,11 @@ class PanopticDataset:
 
     def list_negative_indices(self) -> NDArray[np.int64]:
         return np.flatnonzero([image_id in self.negative_ids for image_id in self.image_ids])
+
+    def count_model_labelled(self) -> int:
+        """Return the number of segments whose mask a model made from a box."""
+        image_ids = set(self.image_ids)
+        return sum(image_id in image_ids for image_id, _ in self.prompt_boxes)
 
     def select_images(self, indices: Sequence[int] | NDArray[np.int64]) -> "PanopticDataset":
         """Return the subset with the images at `indices`, in increasing index order."""
@@ -173,8 +181,8 @@ def load_panoptic_dataset(
     segments_per_image = [a.segments_info or [] for a in annotations]
     segments = list(chain.from_iterable(segments_per_image))
 
-    def build_column(field: str, dtype: type) -> NDArray[Any]:
-        return np.fromiter(map(attrgetter(field), segments), dtype, len(segments))
+    def build_column(name: str, dtype: type) -> NDArray[Any]:
+        return np.fromiter(map(attrgetter(name), segments), dtype, len(segments))
 
     dataset = PanopticDataset(
         path=path,
@@ -195,6 +203,12 @@ def load_panoptic_dataset(
         ),
         segment_offsets=np.cumsum([0, *map(len, segments_per_image)]),
         unannotated_images=list(images_by_id.values()),
+        prompt_boxes={
+            (annotation.image_id, segment.id): segment.prompt_box
+            for annotation, image_segments in zip(annotations, segments_per_image, strict=True)
+            for segment in image_segments
+            if segment.prompt_box
+        },
     )
     _check_segments(dataset)
     # CoMFormer's and ECLIPSE's ADE20K files list "void" first, which would shift every step.

@@ -136,6 +136,8 @@ class PanopticEvaluator(ContinualEvaluator):
             for metric in (*METRICS, "pq_recorded_areas"):
                 row[metric] = 100 * row[metric] if category_id in present_ids else None
             results["per_class"].append({**category, **row})
+        if model_labelled_count := self.dataset.count_model_labelled():
+            results["model_labelled_segments"] = model_labelled_count
         if self.panopticapi:
             json_paths = self.dataset.path, self.writer.path
             png_directories = self.dataset.panoptic_root, self.writer.path.with_suffix("")

@@ -91,7 +91,10 @@ class InstanceEvaluator(ContinualEvaluator):
             if category_id in self.thing_ids:
                 mask = rle.encode((id_map == segment_id).view(np.uint8))
                 labels = {"category_id": int(category_id), "iscrowd": int(is_crowd)}
-                self.annotations.append(labels | {"segmentation": mask, "image_id": index})
+                box = self.dataset.prompt_boxes.get((self.dataset.image_ids[index], segment_id))
+                self.annotations.append(
+                    labels | {"segmentation": mask, "image_id": index, "bbox": box}
+                )
         if (detections := output.get("detections")) is None:
             detections = instances_to_coco_json(output["instances"].to("cpu"), index)
         detections = self.map_to_dataset_ids(detections)
@@ -145,7 +148,7 @@ class InstanceEvaluator(ContinualEvaluator):
 
 
 class BoxEvaluator(InstanceEvaluator):
-    """Computes COCO's box AP and AP50, from the bounding boxes of the masks."""
+    """Computes COCO's box AP and AP50, from masks' bounding boxes or from their prompts."""
 
     iou_type, key_prefix = "bbox", "box_"
 
@@ -155,5 +158,6 @@ class BoxEvaluator(InstanceEvaluator):
 
     def _build_coco(self, records: Iterable[Record]) -> COCO:
         return super()._build_coco(
-            record | {"bbox": rle.toBbox(record["segmentation"]).tolist()} for record in records
+            record | {"bbox": list(record.get("bbox") or rle.toBbox(record["segmentation"]))}
+            for record in records
         )

@@ -41,14 +41,18 @@ class InputFile(NamedTuple):
 class InputReader:
     """Reads the images and videos in the files and directories `sources`.
 
+    The images that a previous run wrote to `output_directory` or `copy_directory` are left out.
+
     Attributes:
         files: The files that may have readable pixels.
         file_count: The number of all files.
         failed_paths: The files that were unreadable so far, wholly or in part. Each is logged.
     """
 
-    def __init__(self, sources: Sequence[Path], output_directory: Path) -> None:
-        paths = _list_input_files(sources, output_directory)
+    def __init__(
+        self, sources: Sequence[Path], output_directory: Path, copy_directory: Path | None = None
+    ) -> None:
+        paths = _list_input_files(sources, output_directory, copy_directory)
         self.file_count, self.failed_paths = len(paths), list[Path]()
         common_directory = os.path.commonpath([get_absolute_path(path).parent for path in paths])
         names = {path: _escape_name(os.path.relpath(path, common_directory)) for path in paths}
@@ -109,9 +113,12 @@ def _escape_name(name: str) -> str:
     return re.sub("[\udc80-\udcff]", lambda match: f"%{os.fsencode(match[0])[0]:02X}", name)
 
 
-def _list_input_files(sources: Sequence[Path], output_directory: Path) -> list[Path]:
+def _list_input_files(
+    sources: Sequence[Path], output_directory: Path, copy_directory: Path | None
+) -> list[Path]:
     """Return the deduplicated file paths in `sources`, excluding a previous run's outputs."""
     excluded_directories = {(output_directory / name).resolve() for name in OUTPUT_SUBDIRECTORIES}
+    excluded_directories |= {copy_directory.resolve()} if copy_directory else set()
     unique_paths: dict[Path, Path] = {}
     for source in sources:
         if excluded_directories & {source.resolve(), source.resolve().parent}:

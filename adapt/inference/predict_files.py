@@ -3,18 +3,20 @@
 import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import chain, count
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from adapt.categories import Category
+from adapt.data.formats.label_writers import LabelWriter
 from adapt.data.formats.panoptic_writer import EncodedAnnotation, PanopticWriter
 from adapt.errors import InputError
 from adapt.inference.input_files import InputImage, InputReader
+from adapt.inference.label_export import LabelExport
 from adapt.inference.outputs import Segmentation
 from adapt.inference.overlay_files import OverlayWriter
 from adapt.inference.predictor import Predictor
@@ -34,10 +36,18 @@ class PredictionSummary(NamedTuple):
 
 
 def predict_files(
-    predictor: Predictor, sources: Sequence[Path], output_directory: Path
+    predictor: Predictor,
+    sources: Sequence[Path],
+    output_directory: Path,
+    label_writer: LabelWriter | None = None,
 ) -> PredictionSummary:
-    """Segment the images and videos in `sources`. A file that fails does not stop the others."""
-    reader = InputReader(sources, output_directory)
+    """Segment the images and videos in `sources`. A file that fails does not stop the others.
+
+    `label_writer` also writes the results, under `output_directory`, for a labelling tool.
+    """
+    copy_directory = label_writer.image_directory if label_writer else None
+    reader = InputReader(sources, output_directory, copy_directory)
+    export = label_writer and LabelExport(label_writer, reader.files, sources, output_directory)
     stems = [stem for file in reader.files for stem in file.stems]
     pending_items: deque[InputImage] = deque()
     num_threads = get_num_io_threads(predictor)
@@ -68,7 +78,7 @@ def predict_files(
 
     def write_result(
         pair: tuple[Segmentation, InputImage],
-    ) -> tuple[Segmentation, InputImage, EncodedAnnotation, Image.Image | None]:
+    ) -> tuple[Segmentation, InputImage, EncodedAnnotation, Image.Image | None, Any]:
         result, item = pair
         stem, overlay = item.stem, overlay_writer.draw_result(item, result)
         segments = [
@@ -81,16 +91,19 @@ def predict_files(
                 if category_id != output_id:
                     semantic = np.where(result.semantic == category_id, output_id, semantic)
             write_id_map(output_directory / "semantic" / f"{stem}.png", semantic)
-        return result, item, writer.write_png(stem, item.name, stem, result.ids, segments), overlay
+        entry = writer.write_png(stem, item.name, stem, result.ids, segments)
+        return result, item, entry, overlay, export and export.write_result(stem, result)
 
     named_results = ((result, pending_items.popleft()) for result in chain([first_result], results))
     entries: list[EncodedAnnotation] = []
-    instances = []
-    with outputs.replace_files(), closing(overlay_writer):
-        for result, item, entry, overlay in map_in_threads(
+    instances, label_entries = [], []
+    label_context = export.outputs.replace_files() if export else nullcontext()
+    with outputs.replace_files(), label_context, closing(overlay_writer):
+        for result, item, entry, overlay, label_entry in map_in_threads(
             write_result, named_results, num_threads
         ):
             entries.append(entry)
+            label_entries.append(label_entry)
             if overlay is not None:  # here, because the threads finish frames out of order
                 overlay_writer.write_frame(item, overlay)
             instances += [
@@ -99,6 +112,8 @@ def predict_files(
                 for instance in result.instances or ()
             ]
         writer.write_json(entries)
+        if label_writer:
+            label_writer.write_index(label_entries)
         if test_cfg.INSTANCE_ON:
             write_json(output_directory / "instances.json", instances)
     failures = []

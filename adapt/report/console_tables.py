@@ -165,4 +165,4 @@ def list_class_scores(scores: dict[str, Any]) -> list[list[Any]]:
 
 def format_evaluation(scores: dict[str, Any]) -> str:
     class_table = _format_table(list_class_scores(scores), CLASS_SCORE_HEADERS)
-    return f"{class_table}\n\n{format_pq_summary(scores)}"
+    return "\n\n".join([class_table, format_pq_summary(scores), *scores["notes"]])

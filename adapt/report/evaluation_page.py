@@ -36,6 +36,7 @@ def write_evaluation_page(
     html = render_template(
         "evaluation.html",
         title=title,
+        notes=scores["notes"],
         score_headers=CLASS_SCORE_HEADERS,
         score_rows=list_class_scores(scores),
         column_names=[column_names[column] for column in columns],

@@ -22,6 +22,7 @@ from adapt.data.builtin import load_dataset
 from adapt.data.dataset import PanopticDataset
 from adapt.data.formats.class_map_description import is_description_file
 from adapt.data.formats.yolo_description import is_yolo_file
+from adapt.data.labels.boxes import BoxOptions, save_model_labels
 from adapt.data.labels.format_detection import YAML_SUFFIXES
 from adapt.data.labels.report import LabelReport
 from adapt.data.labels.source import AnnotationSource
@@ -48,7 +49,8 @@ def check_data(
     image_directory: str,
     overrides: Sequence[str],
     stuff_names: Sequence[str] = (),
-    has_samples: bool = False,
+    output_directory: Path | None = None,
+    box_options: BoxOptions | None = None,
 ) -> CheckResult:
     """Validate the datasets that `name` refers to, and return their statistics and errors.
 
@@ -56,7 +58,8 @@ def check_data(
     `adapt learn` annotation file.
 
     A non-empty `image_directory` replaces DATASETS.TRAIN_IMAGES. `stuff_names` lists the classes
-    of an annotation file to treat as stuff. With `has_samples`, the statistics include overlays.
+    of an annotation file to treat as stuff. With `output_directory`, the statistics include
+    overlays, and the masks that were made from boxes are saved there.
     """
     path = Path(name)
     is_description = is_description_file(path)
@@ -77,6 +80,7 @@ def check_data(
                 path,
                 Path(image_directory) if image_directory else None,
                 stuff_names,
+                box_options or BoxOptions(),
             )
             train_dataset = source.read_dataset(
                 Path(temporary_directory) / "labels.json", report=LabelReport(path, strict=False)
@@ -85,11 +89,14 @@ def check_data(
                 val_report = LabelReport(Path(f"{path} (val)"), strict=False)
                 val_path = Path(temporary_directory) / "val.json"
                 val_dataset = source.read_dataset(val_path, (), True, val_report)
+            for split, dataset in {"train": train_dataset, "val": val_dataset}.items():
+                if output_directory and dataset:
+                    save_model_labels(dataset, output_directory, split, "check")
         else:
             train_dataset = load_dataset(cfg.DATASETS.TRAIN[0], image_directory)
             val_dataset = load_val_dataset(cfg) if is_config else None
         input_size = input_cfg.MIN_SIZE_TEST, input_cfg.MAX_SIZE_TEST
-        return _check_datasets(cfg, train_dataset, val_dataset, input_size, has_samples)
+        return _check_datasets(cfg, train_dataset, val_dataset, input_size, bool(output_directory))
 
 
 def _is_config(path: Path) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from detectron2.evaluation import DatasetEvaluators
 
 from adapt.data.dataset import PanopticDataset
+from adapt.data.labels.boxes import describe_model_labels, save_model_labels
 from adapt.data.labels.category_mapping import remap_categories
 from adapt.data.labels.report import LabelReport
 from adapt.data.labels.source import AnnotationSource
@@ -38,7 +39,10 @@ class EvaluationResult(NamedTuple):
 
 
 def evaluate_predictor(
-    predictor: Predictor, source: AnnotationSource, settings: Mapping[str, Any]
+    predictor: Predictor,
+    source: AnnotationSource,
+    settings: Mapping[str, Any],
+    output_directory: Path,
 ) -> EvaluationResult:
     """Score `predictor`, which has `settings`, on the classes that `source` has too, by name."""
     # Instances cannot be joined across tiles.
@@ -48,6 +52,7 @@ def evaluate_predictor(
     with tempfile.TemporaryDirectory() as directory:
         logger.info("Classes in %s:", source.path)
         dataset = source.read_dataset(Path(directory, "labels.json"), classes, is_validation=True)
+        save_model_labels(dataset, output_directory, "val", "evaluate")
         dataset = remap_categories(dataset, classes)
         if not np.isin(dataset.all_segments.category_ids, [c["id"] for c in classes]).any():
             names = ", ".join(category["name"] for category in classes)
@@ -61,9 +66,11 @@ def evaluate_predictor(
         )
         results = _run_evaluators(predictor, dataset, Path(directory, "inference"))
     class_names = [category["name"] for category in classes]
-    return EvaluationResult(
-        _convert_scores(results), class_names, results["confusion"], results["worst_images"]
-    )
+    scores = _convert_scores(results) | {
+        "model_labelled_segments": dataset.count_model_labelled(),
+        "notes": describe_model_labels(dataset),
+    }
+    return EvaluationResult(scores, class_names, results["confusion"], results["worst_images"])
 
 
 def _run_evaluators(

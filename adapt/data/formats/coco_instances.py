@@ -1,21 +1,35 @@
 """Conversion of COCO instance JSON, as labelling tools export it, to panoptic labels."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from adapt.categories import Category
-from adapt.data.formats.coco_masks import MaskEncoder, RLEMask, Segmentation, list_runs
-from adapt.data.formats.coco_schema import CategoryEntry, Flag, Id, ImageEntry, check_unique
+from adapt.data.formats.coco_masks import (
+    MAX_NORMALIZED_COORDINATE,
+    MaskEncoder,
+    RLEMask,
+    Segmentation,
+    encode_patch,
+    list_runs,
+)
+from adapt.data.formats.coco_schema import Box, CategoryEntry, Flag, Id, ImageEntry, check_unique
 from adapt.data.labels.file_names import UPLOAD_PREFIX
 from adapt.data.labels.report import LabelReport
 from adapt.data.segments import MAX_SEGMENTS, UNLABELED_ID, VOID_ID
 from adapt.errors import InputError
-from adapt.utils.image_io import IdMap, is_stored_transposed, read_image, run_length_encode
+from adapt.utils.image_io import (
+    IdMap,
+    is_stored_transposed,
+    read_image,
+    read_image_size,
+    run_length_encode,
+)
 
 NO_MASK_REASON = "annotations without a polygon or mask, skipped"
 
@@ -28,10 +42,15 @@ class InstanceEntry(msgspec.Struct):
     iscrowd: Flag | None = None
     attributes: Any = None
     bbox: Any = None  # x, y, width and height; only read if there is no mask
+    prompt_box: Box | None = None  # from which a model made the mask
 
     @property
     def has_mask(self) -> bool:
         return bool(self.segmentation) and self.segmentation != [[]]
+
+    @property
+    def needs_mask(self) -> bool:
+        return not self.has_mask and _parse_box(self.bbox) is not None
 
     @property
     def is_crowd(self) -> bool:
@@ -51,6 +70,8 @@ class InstanceFile(msgspec.Struct):
 
         Roboflow defines them so. Other tools also export the images that are not labelled yet.
         """
+        if isinstance(self.info, dict) and self.info.get("has_negatives") is True:  # our own files
+            return True
         return "roboflow" in str(self.info).casefold()
 
 
@@ -69,6 +90,7 @@ class InstanceConverter:
         self.stated_names = {str(image.id): image.file_name for image in instance_file.images}
         category_ids = {*self.categories, *self.reserved_segment_ids}
         self.annotations: dict[str, list[InstanceEntry]] = defaultdict(list)
+        self.box_masks: dict[int, RLEMask] = {}  # by the `id()` of their annotation
         for index, annotation in enumerate(instance_file.annotations):
             if annotation.id is None:
                 annotation.id = f"at index {index}"
@@ -83,42 +105,78 @@ class InstanceConverter:
                     f"image_id {annotation.image_id!r}, category_id {annotation.category_id}"
                 )
 
-    def select_images(self, keep_unannotated: bool) -> list[ImageEntry]:
-        """Return the images with a mask, plus those without annotations if `keep_unannotated`."""
+    def select_images(self, keep_unannotated: bool, keep_boxes: bool = False) -> list[ImageEntry]:
+        """Return the images with a mask, or with a box if `keep_boxes`.
+
+        With `keep_unannotated`, those without annotations are included.
+        """
+
+        def is_usable(annotation: InstanceEntry) -> bool:
+            return annotation.has_mask or (keep_boxes and annotation.needs_mask)
+
         images = []
         for image in self.instance_file.images:
             annotations = self.annotations.get(str(image.id), [])
-            if any(a.has_mask for a in annotations) or (keep_unannotated and not annotations):
+            if any(map(is_usable, annotations)) or (keep_unannotated and not annotations):
                 images.append(image)
                 continue
             self.report.add_note("images without a polygon or mask, skipped", image.file_name)
             for annotation in annotations:
                 self._add_note(NO_MASK_REASON, annotation)
-        if not any(annotation.has_mask for annotation in self.instance_file.annotations):
-            raise InputError(
-                f"{self.path} has no polygon or mask; training cannot use bounding boxes alone"
-            )
+        if not any(map(is_usable, self.instance_file.annotations)):
+            cause = "and no box" if keep_boxes else "and bounding boxes alone are ignored"
+            raise InputError(f"{self.path} has no polygon or mask, {cause}")
         # With duplicate entries, each would label the objects of the other as background.
         check_unique(self.path, "file_name", (image.file_name for image in images))
         return images
+
+    def has_boxes(self, image: ImageEntry) -> bool:
+        return any(a.needs_mask for a in self.annotations.get(str(image.id), []))
+
+    def add_box_masks(
+        self,
+        image: ImageEntry,
+        image_path: Path,
+        segment_boxes: Callable[[Path, Sequence[Box]], list[RLEMask]],
+    ) -> None:
+        """Give a mask to each annotation of `image` that has only a box. A crowd fills its box."""
+        annotations, size = self._get_annotations(image), read_image_size(image_path)
+        scale = self._get_polygon_scale(image, image_path, size, annotations)
+        prompts = []
+        for annotation in annotations:
+            if not annotation.needs_mask or (corners := _parse_box(annotation.bbox)) is None:
+                continue
+            if corners.max() <= MAX_NORMALIZED_COORDINATE < min(size) and corners.min() >= 0:
+                raise InputError(
+                    f"{self.path}: annotation {annotation.id} has the box {annotation.bbox}, which "
+                    "is normalized and not in pixels; multiply it by the image's width and height"
+                )
+            start, end = (corners * scale).clip(0, size[::-1]).round(2)
+            if annotation.is_crowd:
+                left, top, right, bottom = map(round, (*start, *end))
+                patch = np.ones((bottom - top, right - left), bool)
+                self.box_masks[id(annotation)] = encode_patch(patch, top, left, size)
+            elif (end > start).all():
+                annotation.prompt_box = (*start.tolist(), *(end - start).round(2).tolist())
+                prompts.append((annotation, annotation.prompt_box))
+        masks = segment_boxes(image_path, [box for _, box in prompts])
+        for (annotation, _), mask in zip(prompts, masks, strict=True):
+            self.box_masks[id(annotation)] = mask
 
     def rasterize(self, image: ImageEntry, image_path: Path) -> tuple[IdMap, list[dict[str, Any]]]:
         """Return the [H, W] id map of `image` and its segments, some of which may have no pixel.
 
         The box of an object without a mask is void, so that finding the object is no error.
         """
-        annotations = self.annotations.get(str(image.id), [])
-        if len(annotations) > MAX_SEGMENTS:
-            raise InputError(
-                f"{self.path}: {image.file_name} exceeds the limit of {MAX_SEGMENTS} segments"
-            )
+        annotations = self._get_annotations(image)
         height, width, _ = read_image(image_path).shape
         size = height, width
         scale = self._get_polygon_scale(image, image_path, size, annotations)
         encoder, masks = MaskEncoder(size, scale), []
         for annotation in annotations:
             source = f"{self.path}: annotation {annotation.id} of {image.file_name}"
-            runs = list_runs(encoder.encode(annotation.segmentation or [], source))
+            segmentation = self.box_masks.get(id(annotation)) or annotation.segmentation or []
+            runs = list_runs(encoder.encode(segmentation, source))
             masks.append((annotation, runs, int(np.diff(runs).sum())))
         masks.sort(key=lambda mask: self.get_draw_rank(mask[0], mask[2]))
 
@@ -138,12 +196,16 @@ class InstanceConverter:
         id_map = id_map.copy("C")
         visible_ids = set(id_map.ravel()[run_length_encode(id_map)[0]].tolist())
         for (annotation, _, area), segment_id in zip(masks, segment_ids, strict=True):
-            if not annotation.has_mask:
+            if not annotation.has_mask and id(annotation) not in self.box_masks:
                 self._add_note(NO_MASK_REASON, annotation)
+            elif not area and annotation.prompt_box:
+                self._add_note("boxes in which SAM found no object, ignored", annotation)
             elif not area:
                 self._add_note("annotations with zero area, skipped", annotation)
             elif segment_id not in visible_ids:
                 self._add_note("fully occluded annotations, skipped", annotation)
+            elif annotation.prompt_box:
+                self._add_note("model-labelled masks, made from boxes", annotation)
         return id_map, [*segments.values()]
 
     def get_draw_rank(self, annotation: InstanceEntry, area: int) -> tuple[int, ...]:
@@ -158,6 +220,14 @@ class InstanceConverter:
         """Return a key that is equal for the annotations of a class that form one object."""
         return id(annotation)
 
+    def _get_annotations(self, image: ImageEntry) -> list[InstanceEntry]:
+        annotations = self.annotations.get(str(image.id), [])
+        if len(annotations) > MAX_SEGMENTS:
+            raise InputError(
+                f"{self.path}: {image.file_name} exceeds the limit of {MAX_SEGMENTS} segments"
+            )
+        return annotations
+
     def _add_segment(
         self, segments: dict[Hashable, dict[str, Any]], annotation: InstanceEntry
     ) -> int:
@@ -167,8 +237,15 @@ class InstanceConverter:
         is_crowd = is_thing and annotation.is_crowd
         # The crowds of a class form one segment, since PQ ignores only one per image and class.
         instance_key = self.get_instance_key(annotation) if is_thing and not is_crowd else None
-        segment = {"id": len(segments) + 1, "category_id": category_id, "iscrowd": int(is_crowd)}
-        return int(segments.setdefault((category_id, instance_key), segment)["id"])
+        segment = segments.setdefault(
+            (category_id, instance_key),
+            {"id": len(segments) + 1, "category_id": category_id, "iscrowd": int(is_crowd)},
+        )
+        if box := annotation.prompt_box:  # a group has the box around all of its boxes
+            corners = np.reshape([box, segment.get("prompt_box", box)], (2, 2, 2)).cumsum(axis=1)
+            start, end = corners[:, 0].min(axis=0), corners[:, 1].max(axis=0)
+            segment["prompt_box"] = [*start.tolist(), *(end - start).round(2).tolist()]
+        return int(segment["id"])
 
     def _get_polygon_scale(
         self,
@@ -205,11 +282,18 @@ class InstanceConverter:
             self.report.add_note(reason, f"annotation {annotation.id}", category["name"])
 
 
+def _parse_box(bbox: Any) -> NDArray[np.float64] | None:
+    """Return the top left and bottom right corners [2, 2] of `bbox`, or None if it has no area."""
+    try:
+        corners = np.reshape(bbox, (2, 2)).astype(float).cumsum(axis=0)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return corners if np.isfinite(corners).all() and (corners[1] > corners[0]).all() else None
+
+
 def _get_box_slices(bbox: Any, scale: tuple[float, float]) -> tuple[slice, slice]:
     """Return the rows and columns that `bbox` covers, which are empty if it is not a box."""
-    try:
-        position, size = np.reshape(bbox, (2, 2)).astype(float) * scale
-        left, top, right, bottom = (max(0, round(v)) for v in (*position, *(position + size)))
-    except (TypeError, ValueError, OverflowError):
+    if (corners := _parse_box(bbox)) is None:
         return slice(0), slice(0)
+    left, top, right, bottom = (max(0, round(value)) for value in (corners * scale).flat)
     return slice(top, bottom), slice(left, right)

@@ -15,6 +15,7 @@ from adapt.utils.file_io import read_bytes
 MAX_CLASSES = 10_000
 Flag = bool | Annotated[float, msgspec.Meta(ge=0, le=1, multiple_of=1)]  # pandas writes 1.0
 Id = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)]  # stored in int64 arrays
+Box = tuple[float, float, float, float]  # x, y, width and height, in pixels
 
 
 class CategoryEntry(msgspec.Struct):
@@ -36,6 +37,7 @@ class SegmentEntry(msgspec.Struct, gc=False):
     category_id: Id
     iscrowd: Flag = False
     area: float = -1
+    prompt_box: Box | None = None  # from which a model made the mask
 
 
 class AnnotationEntry(msgspec.Struct, gc=False):

@@ -68,7 +68,11 @@ def is_labelme_file(path: Path) -> bool:
 
 
 def load_labelme(
-    directory: Path, paths: Sequence[Path], image_directory: Path | None, report: LabelReport
+    directory: Path,
+    paths: Sequence[Path],
+    image_directory: Path | None,
+    report: LabelReport,
+    rectangles_are_boxes: bool = False,
 ) -> tuple[InstanceFile, Path]:
     """Return the shapes in the files `paths` under `directory`, and the root of their images."""
     files = {}
@@ -103,9 +107,10 @@ def load_labelme(
                 label = normalize_name(shape.label)
                 category_id = RESERVED_CATEGORY_IDS.get(label) or category_ids[label]
                 group = name if shape.group_id in (None, "") else str(shape.group_id)
-                annotations.append(
-                    InstanceEntry(image_id, category_id, name, segmentation, attributes=group)
-                )
+                entry = InstanceEntry(image_id, category_id, name, segmentation, attributes=group)
+                if rectangles_are_boxes and shape.shape_type == "rectangle" and category_id > 0:
+                    entry.segmentation, entry.bbox = None, _get_bounding_box(shape)
+                annotations.append(entry)
     if not category_ids:
         report.raise_errors()
         raise InputError(
@@ -205,6 +210,12 @@ def _convert_to_polygon(shape: _Shape) -> list[float]:
     elif shape.shape_type not in POLYGON_TYPES or len(points) < 3:
         return []
     return np.ravel(points).tolist()
+
+
+def _get_bounding_box(shape: _Shape) -> list[float]:
+    """Return the x, y, width and height of the points of `shape`."""
+    points = np.array(shape.points)
+    return [*points.min(axis=0).tolist(), *np.ptp(points, axis=0).tolist()]
 
 
 def _decode_mask(shape: _Shape, image: ImageEntry, source: str) -> RLEMask:

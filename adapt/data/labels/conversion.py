@@ -1,5 +1,6 @@
 """Conversion of labels in any supported format to a `PanopticDataset`."""
 
+import logging
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -16,8 +17,10 @@ from adapt.data.formats.coco_schema import ImageEntry, load_json, parse_categori
 from adapt.data.formats.labelme import LabelMeConverter, load_labelme
 from adapt.data.formats.panoptic_writer import EncodedAnnotation, PanopticWriter, deduplicate_stems
 from adapt.data.formats.png_masks import MaskDirectory
+from adapt.data.formats.voc_xml import load_voc_xml
 from adapt.data.formats.yolo import load_yolo
 from adapt.data.image_search import list_file_names
+from adapt.data.labels.boxes import BoxOptions, BoxSegmenter
 from adapt.data.labels.format_detection import LabelFormat, detect_format, list_json_files
 from adapt.data.labels.pairing import LabelEntry, pair_labels
 from adapt.data.labels.report import LabelReport
@@ -28,6 +31,7 @@ from adapt.utils.image_io import IdMap
 from adapt.utils.output_files import OutputSet
 from adapt.utils.progress import create_progress_bar
 
+logger = logging.getLogger(__name__)
 Rasterizer = Callable[[ImageEntry, Path], tuple[IdMap, list[dict[str, Any]]]]
 
 
@@ -42,6 +46,7 @@ class DatasetConverter:
     model_classes: Sequence[Category]
     is_validation: bool
     report: LabelReport
+    box_options: BoxOptions
     image_root: Path = field(init=False)  # `image_directory`, or the format's default
 
     def read_dataset(self) -> PanopticDataset:
@@ -59,9 +64,18 @@ class DatasetConverter:
                 return self._read_paired_instances(InstanceConverter, instance_file)
             case LabelFormat.LABELME:
                 instance_file, self.image_root = load_labelme(
-                    self.path, list_json_files(self.path), self.image_directory, self.report
+                    self.path,
+                    list_json_files(self.path),
+                    self.image_directory,
+                    self.report,
+                    self.box_options.includes_rectangles,
                 )
                 return self._read_paired_instances(LabelMeConverter, instance_file)
+            case LabelFormat.VOC_XML:
+                instance_file, self.image_root = load_voc_xml(
+                    self.path, self.image_directory, self.report
+                )
+                return self._read_paired_instances(InstanceConverter, instance_file)
             case LabelFormat.PNG_MASKS:
                 return self._read_masks()
 
@@ -78,18 +92,55 @@ class DatasetConverter:
         """Convert a format whose reader has paired the images, and lists only true negatives."""
         categories = self._parse_instance_categories(instance_file)
         converter = converter_class(instance_file, categories, self.report)
-        images = converter.select_images(keep_unannotated=True)
+        segmenter = self._get_segmenter(instance_file)
+        images = converter.select_images(keep_unannotated=True, keep_boxes=bool(segmenter))
+        images = self._add_box_masks(converter, images, segmenter)
         return self._write_converted_dataset(images, converter.rasterize, categories)
 
     def _read_coco_instances(self) -> PanopticDataset:
         instance_file = load_json(self.path, InstanceFile)
         categories = self._parse_instance_categories(instance_file)
         converter = InstanceConverter(instance_file, categories, self.report)
-        images = converter.select_images(self.is_validation or instance_file.has_negatives)
+        segmenter = self._get_segmenter(instance_file)
+        keep_unannotated = self.is_validation or instance_file.has_negatives
+        images = converter.select_images(keep_unannotated, keep_boxes=bool(segmenter))
         selected_ids = {image.id for image in images}
         skipped_images = [image for image in instance_file.images if image.id not in selected_ids]
         images = self._pair_coco_images(images, skipped_images)
+        images = self._add_box_masks(converter, images, segmenter)
         return self._write_converted_dataset(images, converter.rasterize, categories)
+
+    def _get_segmenter(self, instance_file: InstanceFile) -> BoxSegmenter | None:
+        """Return the segmenter, or None if `instance_file` has no boxes or they are ignored."""
+        segmenter, annotations = self.box_options.segmenter, instance_file.annotations
+        if segmenter and any(annotation.needs_mask for annotation in annotations):
+            try:
+                segmenter.check_available()
+            except InputError as error:
+                if not any(annotation.has_mask for annotation in annotations):
+                    raise InputError(f"{self.path} has only boxes, and {error}") from None
+                # The masks of such a file can be trained on without the optional extra.
+                logger.warning("%s: its boxes are ignored, because %s", self.path, error)
+                return None
+            return segmenter
+        return None
+
+    def _add_box_masks(
+        self, converter: InstanceConverter, images: list[ImageEntry], segmenter: BoxSegmenter | None
+    ) -> list[ImageEntry]:
+        """Make the masks of the boxes in `images`, and return the images without an error."""
+        if not segmenter:
+            return images
+        failed_ids = set()
+        box_images = [image for image in images if image.file_name and converter.has_boxes(image)]
+        for image in create_progress_bar(box_images, "making masks from boxes"):
+            try:
+                image_path = self.image_root / image.file_name
+                converter.add_box_masks(image, image_path, segmenter.segment_boxes)
+            except InputError as error:
+                self.report.add_error(str(error))
+                failed_ids.add(image.id)
+        return [image for image in images if image.id not in failed_ids]
 
     def _parse_instance_categories(self, instance_file: InstanceFile) -> list[Category]:
         for entry in instance_file.categories:

@@ -9,17 +9,18 @@ from adapt.data.formats.coco_schema import load_json
 from adapt.data.formats.labelme import is_labelme_file
 from adapt.data.formats.mask_classes import CLASS_FILE_NAMES, find_class_files
 from adapt.data.formats.mask_files import find_cityscapes_kind, get_class_directory
-from adapt.data.formats.yolo_description import is_yolo_file
+from adapt.data.formats.voc_xml import is_voc_xml_file
+from adapt.data.formats.yolo_description import SPLIT_KEYS, is_yolo_file
 from adapt.data.image_search import IMAGE_SUFFIXES
 from adapt.errors import InputError
 
 YAML_SUFFIXES = ".yaml", ".yml"
 SUPPORTED_FORMATS = (
     "the supported formats are COCO JSON, a YOLO data.yaml, a directory of LabelMe files, "
-    "and a directory of PNG masks"
+    "a directory of PASCAL VOC XML files, and a directory of PNG masks"
 )
 _UNSUPPORTED_SUFFIXES = {
-    ".xml": "PASCAL VOC or CVAT XML",
+    ".xml": "XML, which is read only as a directory of PASCAL VOC's files",
     ".csv": "CSV",
     ".zip": "a ZIP archive, which must be unpacked",
     ".txt": "text labels without their data.yaml",
@@ -43,6 +44,7 @@ class LabelFormat(Enum):
     COCO_INSTANCES = auto()
     YOLO = auto()
     LABELME = auto()
+    VOC_XML = auto()
     PNG_MASKS = auto()
 
 
@@ -111,6 +113,13 @@ def _detect_directory_format(directory: Path) -> LabelFormat:
     json_paths = list_json_files(directory)
     if any(map(is_labelme_file, json_paths)):
         return LabelFormat.LABELME
+    is_voc = get_class_directory(directory) != directory  # its masks take precedence over its boxes
+    xml_paths = [path for path in paths if path.suffix.lower() == ".xml"]
+    if not is_voc and any(map(is_voc_xml_file, xml_paths)):
+        parents = {parent for path in xml_paths for parent in path.relative_to(directory).parents}
+        if len(splits := sorted(p for p in parents if p.name.casefold() in SPLIT_KEYS)) > 1:
+            raise _build_split_error(directory, [directory / split for split in splits])
+        return LabelFormat.VOC_XML
     suffixes = {path.suffix.lower() for path in paths}
     if ".png" in suffixes and find_class_files(get_class_directory(directory)):
         return LabelFormat.PNG_MASKS
@@ -122,7 +131,6 @@ def _detect_directory_format(directory: Path) -> LabelFormat:
     name = next(
         (name for suffix, name in _UNSUPPORTED_SUFFIXES.items() if suffix in suffixes), None
     )
-    is_voc = get_class_directory(directory) != directory
     if ".png" in suffixes and (is_voc or name in (None, _UNSUPPORTED_SUFFIXES[".txt"])):
         raise InputError(
             f"{directory} has PNG files, but no list of class names in {CLASS_FILE_NAMES[0]}"

@@ -1,7 +1,7 @@
 """Loading of a user's label file and image directory as a `PanopticDataset`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from adapt.categories import Category, match_class_names
 from adapt.data.dataset import PanopticDataset
 from adapt.data.formats.yolo_description import load_description
+from adapt.data.labels.boxes import BoxOptions
 from adapt.data.labels.conversion import DatasetConverter
 from adapt.data.labels.format_detection import YAML_SUFFIXES
 from adapt.data.labels.report import LabelReport
@@ -20,6 +21,7 @@ class AnnotationSource:
     path: Path  # a file or directory in a `LabelFormat`
     image_directory: Path | None = None  # by default, where the labels locate their images
     stuff_names: Sequence[str] = ()  # names of classes without instances
+    box_options: BoxOptions = field(default_factory=BoxOptions)
 
     def has_val_split(self) -> bool:
         """Return whether `is_validation` selects other images of this source."""
@@ -51,6 +53,7 @@ class AnnotationSource:
             model_classes,
             is_validation,
             active_report,
+            self.box_options,
         )
         dataset = converter.read_dataset()
         dataset = replace(dataset, is_fully_annotated=False, report=active_report)
