@@ -14,6 +14,7 @@ from adapt.checkpoint.serialization import Checkpoint, load_checkpoint
 from adapt.config import parse_overrides, replace_config_values, select_scope
 from adapt.config_keys import Scope
 from adapt.data.dataset import PanopticDataset
+from adapt.data.labels.boxes import describe_model_labels, save_model_labels
 from adapt.data.labels.category_mapping import remap_categories
 from adapt.data.labels.source import AnnotationSource
 from adapt.data.labels.splits import get_source_keys, split_train_val
@@ -149,6 +150,7 @@ def learn_classes(
     )
     notes = describe_update(checkpoint.cfg, updated_classes)
     notes += describe_coverage(val_dataset, val_description, previous_classes, trained_classes)
+    notes += describe_model_labels(val_dataset)
     notes += describe_confusions(checkpoint, new_classes)
     trained_class_names = [category["name"] for category in trained_classes]
     return LearnResult(checkpoint.path, initial_results, final_results, trained_class_names, notes)
@@ -192,6 +194,7 @@ def _load_train_dataset(
     """Return a dataset whose categories are `previous_classes` followed by the new classes."""
     logger.info("Classes in %s:", source.path)
     dataset = source.read_dataset(label_directory / "train.json", previous_classes)
+    save_model_labels(dataset, label_directory, "train", "learn")
     dataset = remap_categories(dataset, previous_classes)
     annotated_ids = dataset.all_segments.category_ids[~dataset.all_segments.is_crowd]
     for category in updated_classes:
@@ -217,6 +220,7 @@ def _load_val_dataset(
     logger.info("Classes in %s:", source.path)
     classes = train_dataset.categories
     val_dataset = source.read_dataset(label_directory / "val.json", classes, is_validation=True)
+    save_model_labels(val_dataset, label_directory, "val", "learn")
     val_dataset = remap_categories(val_dataset, classes, new_classes)
     _warn_split_overlap(train_dataset, val_dataset)
     return val_dataset
