@@ -13,6 +13,7 @@ from adapt.checkpoint.serialization import Checkpoint, load_checkpoint
 from adapt.config import parse_overrides, replace_config_values, select_scope
 from adapt.config_keys import Scope
 from adapt.data.dataset import PanopticDataset
+from adapt.data.labels.boxes import describe_model_labels
 from adapt.data.labels.source import AnnotationSource
 from adapt.data.labels.summary import LabelSummary, summarize_step
 from adapt.data.step_dataset import StepDataset
@@ -156,6 +157,7 @@ def learn_classes(
     notes = describe_update(checkpoint.cfg, updated_classes)
     notes += describe_progress(progress)
     notes += describe_coverage(val_dataset, val_description, previous_classes, trained_classes)
+    notes += describe_model_labels(val_dataset)
     notes += describe_confusions(checkpoint, new_classes)
     notes += diagnose_classes(
         checkpoint, cfg.MODEL.DEVICE, summaries[0], val_dataset, final_results

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from adapt.categories import Category
 from adapt.data.dataset import PanopticDataset
+from adapt.data.labels.boxes import save_model_labels
 from adapt.data.labels.category_mapping import remap_categories
 from adapt.data.labels.source import AnnotationSource
 from adapt.data.labels.splits import get_source_keys, split_train_val
@@ -54,6 +55,7 @@ def _load_train_dataset(
     """Return a dataset whose categories are `previous_classes` followed by the new classes."""
     logger.info("Classes in %s:", source.path)
     dataset = source.read_dataset(label_directory / "train.json", previous_classes)
+    save_model_labels(dataset, label_directory, "train", "learn")
     dataset = remap_categories(dataset, previous_classes)
     annotated_ids = dataset.all_segments.category_ids[~dataset.all_segments.is_crowd]
     for category in updated_classes:
@@ -79,6 +81,7 @@ def _load_val_dataset(
     logger.info("Classes in %s:", source.path)
     classes = train_dataset.categories
     val_dataset = source.read_dataset(label_directory / "val.json", classes, is_validation=True)
+    save_model_labels(val_dataset, label_directory, "val", "learn")
     val_dataset = remap_categories(val_dataset, classes, new_classes)
     _warn_split_overlap(train_dataset, val_dataset)
     return val_dataset
