@@ -37,6 +37,7 @@ CONT:
     SUBTRACT_FROM_STUFF: true # a head's accepted segments hide the stuff of other heads
     # A head runs if some position has this probability for its classes.
     ROUTING_THRESHOLD: 0.3 # 0 runs every head
+    SINGLE_HEAD: false # a model of one head also votes and corrects its masks
   # Not set by users: these describe the ADAPT+ model in a checkpoint of format version 1 or 2.
   SHARED_STUDENT:
     FROZEN_STEPS: 1 # the base decoder consists of the decoders of this many steps,

@@ -90,10 +90,11 @@ def read_steps(cfg: CfgNode, source: object = "the config") -> list[StepRecord]:
     ]
 
 
-def write_steps(cfg: CfgNode, steps: Sequence[StepRecord]) -> CfgNode:
+def write_steps(cfg: CfgNode, steps: Sequence[StepRecord], is_multi_head: bool = False) -> CfgNode:
     """Return the frozen config of the model that has `steps`, with the other keys of `cfg`.
 
     Its `Scope.STEP` keys are the last step's, except that its test size covers every head's.
+    With `is_multi_head`, a model of one head also has the architecture of several.
     """
     label_by_id: dict[int, int] = {}
     classes_by_step: list[list[Category]] = []
@@ -103,7 +104,7 @@ def write_steps(cfg: CfgNode, steps: Sequence[StepRecord]) -> CfgNode:
         label_by_id |= zip((c["id"] for c in classes_by_step[-1]), count(len(label_by_id)))
 
     values = select_scope(steps[-1].cfg, Scope.STEP) | {"CONT.TASK": len(steps) - 1}
-    if needs_several_heads(steps):
+    if is_multi_head or needs_several_heads(steps):
         min_sizes, max_sizes = zip(*list_size_limits(steps), strict=True)
         values |= {
             "MODEL.META_ARCHITECTURE": MULTI_HEAD_ARCHITECTURE,

@@ -114,3 +114,13 @@ def test_only_a_head_that_was_trained_on_tiles_segments_tiles(models, root, run_
             for r in (result, expected)
         ]
         assert masks[0].any() and (masks[0] & masks[1]).sum() > 0.9 * masks[0].sum()
+
+
+def test_single_head_corrects_its_masks_only_on_request(models, root):
+    settings, image_path = {"CONT.ADAPT_PLUS.MASK_CORRECTION": True}, root / "house" / "house_0.png"
+    plain, ignored, corrected = (
+        Predictor(models[1], values)(image_path).ids > 0
+        for values in ({}, settings, settings | {"CONT.ADAPT_PLUS.SINGLE_HEAD": True})
+    )
+    assert np.array_equal(ignored, plain)
+    assert 0.9 < (corrected == plain).mean() < 1

@@ -1,19 +1,21 @@
 """Construction of a model from a config or a checkpoint."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 from detectron2.config import CfgNode
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from adapt.checkpoint.heads import join_heads, split_heads
 from adapt.checkpoint.integrity import limit_parameters
 from adapt.checkpoint.serialization import Checkpoint
 from adapt.continual import ContinualMask2Former
 from adapt.continual.build import get_model_class
 from adapt.errors import InputError
 from adapt.methods.adapt_plus import MultiHeadMask2Former
-from adapt.steps import MULTI_HEAD_ARCHITECTURE, override_config
+from adapt.steps import MULTI_HEAD_ARCHITECTURE, override_config, read_steps, write_steps
 from adapt.utils.env import resolve_device
 
 Model = ContinualMask2Former | MultiHeadMask2Former
@@ -56,6 +58,10 @@ def build_model(cfg: CfgNode) -> Model:
 def load_model(checkpoint: Checkpoint, overrides: Mapping[str, Any] | None = None) -> Model:
     """Return the checkpoint's model in eval mode, with config `overrides` by dotted key."""
     cfg = override_config(checkpoint.cfg, overrides or {}, "the arguments")
+    if cfg.CONT.ADAPT_PLUS.SINGLE_HEAD:
+        trunk, heads = split_heads(checkpoint)
+        cfg = write_steps(cfg, read_steps(cfg), is_multi_head=True)
+        checkpoint = replace(checkpoint, weights=join_heads(cfg, trunk, [h.weights for h in heads]))
     with limit_parameters(checkpoint.weights, checkpoint.path), _SkipRandomInitialization():
         model = build_model(cfg)
     has_teacher = any(key.startswith("teacher") for key in checkpoint.weights)

@@ -5,12 +5,12 @@ variants:
   joint:
     presets: &cpu [coco5k/dinov2_cpu.yaml]
     protocols: [coco5k/joint]
-    keys: {CONT.BASE_ITERS: 5250}
+    keys: {CONT.BASE_ITERS: 5250, CONT.ADAPT_PLUS.SINGLE_HEAD: true}
   adapt_plus:
     presets: *cpu
     protocols: &both [coco5k/83-10, coco5k/83-5]
     seeds: &three [42, 43, 44]
-    keys: {CONT.METHOD: adapt_plus}
+    keys: {CONT.METHOD: adapt_plus, CONT.ADAPT_PLUS.SINGLE_HEAD: true}
   adapt: {presets: *cpu, protocols: *both, seeds: *three, keys: &adapt {CONT.LR_FACTOR: 0.1}}
   plf: {presets: *cpu, seeds: *three, keys: {<<: *adapt, CONT.FUSION: plf}}
   no-fusion: {presets: *cpu, seeds: *three, keys: {<<: *adapt, CONT.FUSION: none}}

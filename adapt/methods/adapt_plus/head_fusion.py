@@ -35,7 +35,7 @@ class HeadQueries(NamedTuple):
     head_indices: Tensor  # [Q]
     is_own_class: Tensor  # [Q, K]
     has_statistics: Tensor  # [Q] whether the discriminant knows all of the head's classes
-    hides_stuff: Tensor  # [Q] CONT.ADAPT_PLUS.SUBTRACT_FROM_STUFF
+    subtracts_from_stuff: Tensor  # [Q] CONT.ADAPT_PLUS.SUBTRACT_FROM_STUFF
     thresholds: Tensor  # [Q, 2] of the score, which may differ by class, and of the overlap
 
 
@@ -58,7 +58,7 @@ def fuse_heads(
     Args:
         is_thing: [K].
         is_shared_class: [K], true for a class of several heads. None if there is no such class.
-        is_vit: Whether the descriptors are a ViT's; see `_gate_queries`.
+        is_vit: Whether the descriptors are a ViT's; see `_relax_gates`.
     """
     masks = (queries.mask_logits > 0).flatten(1).float()
     queries = _gate_queries(queries, masks, is_vit)
@@ -86,18 +86,18 @@ def _gate_queries(queries: HeadQueries, masks: Tensor, is_vit: bool) -> HeadQuer
 
 
 def _relax_gates(queries: HeadQueries, masks: Tensor, own_probs: Tensor) -> Tensor:
-    """Raise `own_probs` [Q, 1] as far as a mask is typical, and no other head claims it.
+    """Raise `own_probs` [Q, 1] as far as a mask is typical, and no other head predicts its pixels.
 
     A ViT's token also encodes the rest of the image, so every mask in a step's kind of image
     resembles that step's classes. The probability alone would suppress other heads' segments there.
     """
     coverage = masks @ masks.T / masks.sum(-1, keepdim=True).clamp(min=1)  # [Q, Q]
-    claims = (coverage @ queries.class_scores).clamp(max=1) * ~queries.is_own_class  # [Q, K]
-    preferences = queries.posteriors / (queries.posteriors + own_probs).clamp(min=1e-37)
-    contested = (claims * preferences).sum(-1, keepdim=True)
+    other_scores = (coverage @ queries.class_scores).clamp(max=1) * ~queries.is_own_class  # [Q, K]
+    pairwise_probs = queries.posteriors / (queries.posteriors + own_probs).clamp(min=1e-37)
+    conflict_probs = (other_scores * pairwise_probs).sum(-1, keepdim=True)
     similarities = queries.similarities.gather(1, queries.class_scores.argmax(-1, keepdim=True))
-    atypical = ((TYPICAL_SIMILARITY - similarities) / SIMILARITY_SCALE).sigmoid()
-    return (1 - contested.maximum(atypical * (1 - own_probs))).maximum(own_probs)
+    outlier_probs = ((TYPICAL_SIMILARITY - similarities) / SIMILARITY_SCALE).sigmoid()
+    return (1 - conflict_probs.maximum(outlier_probs * (1 - own_probs))).maximum(own_probs)
 
 
 def _vote_across_heads(queries: HeadQueries, masks: Tensor, is_shared_class: Tensor) -> HeadQueries:
@@ -124,7 +124,7 @@ def _subtract_from_stuff(queries: HeadQueries, areas: Tensor, is_thing: Tensor) 
     is_accepted = scores > queries.thresholds[:, 0].maximum(queries.no_object[:, 0])
     is_nested = is_thing[labels] | (areas < MAX_NESTED_AREA * areas[:, None])
     # Stuff without statistics is never gated, so nothing else would remove it from a new object.
-    is_enabled = queries.hides_stuff | ~queries.has_statistics[:, None]
+    is_enabled = queries.subtracts_from_stuff | ~queries.has_statistics[:, None]
     is_above = is_nested & is_accepted & is_enabled & _pair_other_heads(queries)
     is_above = is_above & ~is_thing[labels, None]  # [Q, Q]: the column lies on the row
     # A sum of odds stands in for each row's maximum logit, which would need [Q, Q, h, w] values.

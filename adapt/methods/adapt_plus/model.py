@@ -59,7 +59,7 @@ class HeadSettings(NamedTuple):
     size_limits: SizeLimits
     tile_size: int
     corrects_masks: bool
-    hides_stuff: bool
+    subtracts_from_stuff: bool
 
 
 @META_ARCH_REGISTRY.register()
@@ -127,8 +127,9 @@ class MultiHeadMask2Former(Segmenter):
         # Other backbones' pixel decoders are too large to copy.
         pixel_decoder = None if is_vit else build_pixel_decoder(cfg, backbone)
         heads, head_settings, labels_by_head = [], [], list_head_labels(cfg)
-        # A head that is alone predicts exactly as it does in a model of its own.
-        is_fused = sum(map(predicts_any_class, labels_by_head)) > 1
+        # By default, a head that is alone predicts exactly as it does in a model of its own.
+        head_count = sum(map(predicts_any_class, labels_by_head))
+        is_fused = head_count > 1 or cfg.CONT.ADAPT_PLUS.SINGLE_HEAD
         for steps, labels in zip(group_heads(read_steps(cfg)), labels_by_head, strict=True):
             head_cfg = get_head_config(steps)
             head = get_model_class(head_cfg)(
@@ -208,13 +209,8 @@ class MultiHeadMask2Former(Segmenter):
                 features = self.pixel_decoder(maps) if self.pixel_decoder else None
             descriptor_maps = tuple(maps[name] for name in head.descriptor_names)
             cell_descriptors = compute_cell_descriptors(descriptor_maps, head.pool_sizes)[0]
-            yield TrunkOutput(
-                maps,
-                features,
-                self._compare_with_classes(cell_descriptors)[0],
-                image_sizes,
-                is_resized,
-            )
+            posteriors = (self.discriminant or self._build_zero_scores)(cell_descriptors)
+            yield TrunkOutput(maps, features, posteriors, image_sizes, is_resized)
 
     def _predict_image(
         self, trunk_outputs: Mapping[int, TrunkOutput], image_sizes: ImageSizes
@@ -266,7 +262,7 @@ class MultiHeadMask2Former(Segmenter):
             torch.full([num_queries], index, device=self.device),
             self.is_head_class[index].expand(num_queries, -1),
             torch.full([num_queries], self.has_statistics[index], device=self.device),
-            torch.full([num_queries], settings.hides_stuff, device=self.device),
+            torch.full([num_queries], settings.subtracts_from_stuff, device=self.device),
             self.thresholds[index].expand(num_queries, -1),
         )
         if isinstance(score_threshold, Tensor):
@@ -289,9 +285,11 @@ class MultiHeadMask2Former(Segmenter):
     def _compare_with_classes(self, descriptors: Tensor) -> tuple[Tensor, Tensor]:
         """Return the posteriors and the similarities [..., K] of `descriptors` [..., D]."""
         if self.discriminant is None:
-            zeros = descriptors.new_zeros(*descriptors.shape[:-1], len(self.is_thing))
-            return zeros, zeros
+            return self._build_zero_scores(descriptors), self._build_zero_scores(descriptors)
         return self.discriminant(descriptors), self.discriminant.compute_similarities(descriptors)
+
+    def _build_zero_scores(self, descriptors: Tensor) -> Tensor:
+        return descriptors.new_zeros(*descriptors.shape[:-1], len(self.is_thing))
 
 
 def _fit_after_loading(model: MultiHeadMask2Former, _: object) -> None:
@@ -304,5 +302,5 @@ def _read_head_settings(cfg: CfgNode, labels: Sequence[int | None], is_fused: bo
         get_size_limits(cfg),
         cfg.INPUT.TILE_SIZE,
         corrects_masks=is_fused and cfg.CONT.ADAPT_PLUS.MASK_CORRECTION,
-        hides_stuff=cfg.CONT.ADAPT_PLUS.SUBTRACT_FROM_STUFF,
+        subtracts_from_stuff=cfg.CONT.ADAPT_PLUS.SUBTRACT_FROM_STUFF,
     )
