@@ -1,8 +1,10 @@
-"""Time data loading, PQ evaluation, data set conversion and whole commands.
+"""Time data loading, PQ evaluation, data set conversion, whole commands and ONNX graphs.
 
 python benchmarks/interfaces.py COCO_DIR CHECKPOINT
+python benchmarks/interfaces.py --onnx CHECKPOINT DATASET IMAGE_COUNT
 
-COCO_DIR is COCO panoptic, or a subset, in the standard layout. Requires the `dev` extra.
+COCO_DIR is COCO panoptic, or a subset, in the standard layout. DATASET is a data set's name or a
+panoptic JSON file, with the checkpoint's category ids. Requires the `dev` extra.
 """
 
 import contextlib
@@ -15,22 +17,39 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
+import torch
 from hotcoco.panoptic import pq_compute
+from onnxscript import ir
 from PIL import Image
 
+from adapt import Predictor
 from adapt.config import load_config
 from adapt.data.ade20k import prepare_ade20k
 from adapt.data.augmentation import TrainAugmentation
+from adapt.data.builtin import load_dataset
 from adapt.data.dataset import PanopticDataset, load_panoptic_dataset
 from adapt.data.dataset_mapper import SampleKey, TrainMapper
+from adapt.data.segments import SegmentTable
 from adapt.data.step_dataset import StepDataset
 from adapt.evaluation.file_evaluation import evaluate_panoptic_files
+from adapt.evaluation.pq import PQStat, compute_image_pq
+from adapt.inference.onnx_graph import build_onnx_model
+from adapt.inference.onnx_quantization import quantize_model
+from adapt.inference.onnx_verification import (
+    SegmentMap,
+    compute_agreement,
+    run_predictor,
+    run_session,
+)
 from adapt.protocol import split_classes_by_step
 from adapt.utils.allocator import configure_malloc
+from adapt.utils.image_io import RGBImage
 
 NUM_COCO_TRAIN_IMAGES = 118_287
 
@@ -140,8 +159,57 @@ def benchmark_commands(dataset: PanopticDataset, checkpoint_path: str, directory
         measure_command(label, "predict", checkpoint_path, image_path, "--out", directory)
 
 
+def build_segmenters(checkpoint_path: str) -> dict[str, Callable[[RGBImage], SegmentMap]]:
+    """Return `Predictor` in fp32 and in bf16, and its two graphs, each on one thread."""
+    torch.set_num_threads(1)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    fp32_predictor, bf16_predictor = (
+        Predictor(checkpoint_path, {"MODEL.DEVICE": "cpu", "TEST.AMP.ENABLED": uses_bf16})
+        for uses_bf16 in (False, True)
+    )
+    segmenters = {
+        "Predictor, fp32": partial(run_predictor, fp32_predictor),
+        "Predictor, bf16": partial(run_predictor, bf16_predictor),
+    }
+    model = build_onnx_model(fp32_predictor, tile_size=0)
+    for precision in ("fp32", "int8"):
+        if precision == "fp32" or quantize_model(model):
+            session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options)
+            segmenters[f"ONNX, {precision}"] = partial(run_session, session)
+    return segmenters
+
+
+def benchmark_onnx(checkpoint_path: str, dataset_name: str, image_count: int) -> None:
+    """Print the median CPU time, PQ and agreement of segmenters that take turns on each image."""
+    dataset, segmenters = load_dataset(dataset_name), build_segmenters(checkpoint_path)
+    durations: dict[str, list[float]] = {name: [] for name in segmenters}
+    results: dict[str, list[SegmentMap]] = {name: [] for name in segmenters}
+    totals = dict.fromkeys(segmenters, PQStat.create_empty(dataset.categories))
+    for index in np.linspace(0, len(dataset) - 1, image_count).astype(int):
+        image, true_ids = dataset.read_sample(index)
+        for name, segment_image in segmenters.items():
+            start = time.process_time()
+            result = segment_image(image)
+            durations[name].append(1e3 * (time.process_time() - start))
+            results[name].append(result)
+            ids = np.arange(1, len(result.category_ids) + 1)
+            segments = SegmentTable(ids, result.category_ids, ids < 0, np.full(len(ids), -1.0))
+            totals[name] += compute_image_pq(dataset, index, true_ids, result.ids, segments, name)
+    reference = next(iter(segmenters))
+    for name in segmenters:
+        duration = statistics.median(durations[name])
+        speedup = statistics.median(durations[reference]) / duration
+        pq = 100 * totals[name].compute_average(dataset.categories)["pq"]
+        agreement = compute_agreement(zip(results[name], results[reference], strict=True))
+        print(f"{name}: {duration:.1f} ms, {speedup:.2f}x, PQ {pq:.2f}, agrees on {agreement}")
+
+
 def main() -> None:
     configure_malloc()
+    if sys.argv[1] == "--onnx":
+        benchmark_onnx(sys.argv[2], sys.argv[3], int(sys.argv[4]))
+        return
     dataset = load_panoptic_dataset(Path(sys.argv[1]) / "annotations" / "panoptic_val2017.json")
     dataset = dataset.select_images(range(100))
     benchmark_mapper(dataset)

@@ -20,8 +20,10 @@ from adapt.inference.onnx_quantization import MIN_CHANNELS, quantize_model
 from adapt.inference.onnx_verification import (
     MIN_AGREEMENT,
     Agreement,
+    compute_agreement,
     has_equal_queries,
-    measure_agreement,
+    run_predictor,
+    run_session,
 )
 from adapt.inference.predictor import Predictor
 from adapt.steps import list_head_configs, list_tile_sizes, read_steps
@@ -76,7 +78,9 @@ def export_onnx(
     agreement = None
     if image_paths:
         images = _read_inputs(image_paths, predictor.max_pixels, tile_size)
-        agreement = measure_agreement(session, predictor, images)
+        agreement = compute_agreement(
+            (run_session(session, image), run_predictor(predictor, image)) for image in images
+        )
         if agreement.pixels < MIN_AGREEMENT.pixels or agreement.segments < MIN_AGREEMENT.segments:
             raise InputError(
                 f"the {'int8' if use_int8 else 'ONNX'} graph of {checkpoint_path} agrees with the "

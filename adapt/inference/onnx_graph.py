@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from onnx_ir.passes import common as passes
-from onnxscript import ir
+from onnxscript import ir, optimizer
 from torch import Tensor, nn
 
 from adapt.inference.onnx_operators import resize_image, translate_assign_pixels
@@ -69,10 +69,10 @@ def build_onnx_model(predictor: Predictor, tile_size: int) -> ir.Model:
     """Return the graph of `predictor`. With a `tile_size`, its input is one tile of that size."""
     module = TraceablePredictor(predictor, tile_size).eval()
     model = _trace_module(module)
-    convert_markers_to_branches(model.graph)
     _prepend_resizing(model, module.size_limits)
-    # The tracer records stack traces, which have the paths of the exporting machine.
-    return passes.ClearMetadataAndDocStringPass()(model).model
+    _simplify_model(model)
+    convert_markers_to_branches(model.graph)
+    return model
 
 
 def _compute_boxes(id_map: Tensor, max_id: int) -> Tensor:
@@ -113,6 +113,7 @@ def _trace_module(module: TraceablePredictor) -> ir.Model:
                 torch.ops.adapt.assign_pixels.default: translate_assign_pixels
             },
             dynamo=True,
+            optimize=False,
             verbose=False,
         )
     assert program is not None
@@ -130,5 +131,14 @@ def _prepend_resizing(model: ir.Model, size_limits: Sequence[SizeLimits]) -> Non
         call = ir.node(function.name, [graph.inputs[0], *constant.outputs], domain=function.domain)
         graph.insert_before(graph[0], [constant, call])
         resized_image.replace_all_uses_with(call.outputs[0])
+
+
+def _simplify_model(model: ir.Model) -> None:
+    """Fold constants. The exporter's optimizer also matches patterns, in quadratic time."""
     passes.InlinePass()(model)
+    passes.CommonSubexpressionEliminationPass()(model)
+    optimizer.fold_constants(model, onnx_shape_inference=True)
+    passes.RemoveUnusedNodesPass()(model)
     passes.NameFixPass()(model)
+    # The tracer records stack traces, which have the paths of the exporting machine.
+    passes.ClearMetadataAndDocStringPass()(model)

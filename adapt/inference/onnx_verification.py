@@ -5,18 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from onnxruntime import InferenceSession
 
 from adapt.data.dataset_mapper import build_inference_input
 from adapt.inference.predictor import Predictor
 from adapt.inference.stitching import match_segments
 from adapt.steps import get_size_limits, list_size_limits, read_steps
-from adapt.utils.image_io import RGBImage
+from adapt.utils.image_io import IdMap, RGBImage
 
 MAX_PROBABILITY_ERROR = 0.02  # rounding can flip a bit of an attention mask
 MAX_MASK_ERROR_RATE = 0.002
-MIN_PIXEL_AGREEMENT = 0.96
-MIN_SEGMENT_AGREEMENT = 0.85  # small objects have too few pixels to affect the other measure
 
 
 class Agreement(NamedTuple):
@@ -29,24 +28,36 @@ class Agreement(NamedTuple):
         return f"{self.pixels:.1%} of pixels and {self.segments:.1%} of segments"
 
 
-MIN_AGREEMENT = Agreement(MIN_PIXEL_AGREEMENT, MIN_SEGMENT_AGREEMENT)
+# Small objects have too few pixels to affect the first value, so segments have a limit too.
+MIN_AGREEMENT = Agreement(pixels=0.96, segments=0.85)
 
 
-def measure_agreement(
-    session: InferenceSession, predictor: Predictor, images: Iterable[RGBImage]
-) -> Agreement:
+class SegmentMap(NamedTuple):
+    ids: IdMap
+    category_ids: NDArray[np.int64]  # of each segment, from id 1
+
+
+def run_session(session: InferenceSession, image: RGBImage) -> SegmentMap:
+    return SegmentMap(*session.run(SegmentMap._fields, {"image": image}))
+
+
+def run_predictor(predictor: Predictor, image: RGBImage) -> SegmentMap:
+    result = predictor(image)
+    segments = sorted(result.segments, key=lambda segment: segment.id)
+    return SegmentMap(result.ids, np.array([s.category_id for s in segments], np.int64))
+
+
+def compute_agreement(pairs: Iterable[tuple[SegmentMap, SegmentMap]]) -> Agreement:
+    """Return the agreement of two results for each image, whatever their segments' order."""
     pixel_shares, matched_count, segment_count = [], 0, 0
-    for image in images:
-        id_map, category_ids = session.run(["ids", "category_ids"], {"image": image})
-        expected = predictor(image)
-        expected_categories = {segment.id: segment.category_id for segment in expected.segments}
-        matching_ids = np.array([0] + [-1] * len(category_ids), np.int32)
-        for segment_id, expected_id in match_segments(id_map, expected.ids):
-            if category_ids[segment_id - 1] == expected_categories[expected_id]:
-                matching_ids[segment_id] = expected_id
-        pixel_shares.append(np.mean(matching_ids[id_map] == expected.ids))
+    for actual, expected in pairs:
+        matching_ids = np.array([0] + [-1] * len(actual.category_ids), np.int32)
+        for actual_id, expected_id in match_segments(actual.ids, expected.ids):
+            if actual.category_ids[actual_id - 1] == expected.category_ids[expected_id - 1]:
+                matching_ids[actual_id] = expected_id
+        pixel_shares.append(np.mean(matching_ids[actual.ids] == expected.ids))
         matched_count += 2 * int((matching_ids > 0).sum())
-        segment_count += len(category_ids) + len(expected.segments)
+        segment_count += len(actual.category_ids) + len(expected.category_ids)
     segment_share = matched_count / segment_count if segment_count else 1.0
     return Agreement(float(np.mean(pixel_shares)), segment_share)
 
