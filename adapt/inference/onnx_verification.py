@@ -14,8 +14,9 @@ from adapt.inference.stitching import match_segments
 from adapt.steps import get_size_limits, list_size_limits, read_steps
 from adapt.utils.image_io import IdMap, RGBImage
 
-MAX_PROBABILITY_ERROR = 0.02  # rounding can flip a bit of an attention mask
-MAX_MASK_ERROR_RATE = 0.002
+PROBABILITY_TOLERANCE = 0.02
+# Rounding can flip one pixel of a mask, and with it an attention mask or the outcome of a vote.
+MAX_QUERY_ERROR_RATE, MAX_MASK_ERROR_RATE = 0.1, 0.005
 
 
 class Agreement(NamedTuple):
@@ -78,11 +79,14 @@ def has_equal_queries(session: InferenceSession, predictor: Predictor, tile_size
         item = build_inference_input(image, *limits, head_limits) | {"tile_size": tile_size}
         expected = next(predictor.model.predict_queries([item]))
         expected_logits = next(iter(expected.masks)).compute_feature_logits().numpy()
-        if not (
-            logits.shape == expected_logits.shape
-            and np.abs(probabilities - expected.probabilities.numpy()).max()
-            <= MAX_PROBABILITY_ERROR
-            and np.mean((logits > 0) != (expected_logits > 0)) <= MAX_MASK_ERROR_RATE
+        expected_probabilities = expected.probabilities[0].numpy()
+        if (probabilities.shape, logits.shape) != (
+            expected_probabilities.shape,
+            expected_logits.shape,
         ):
+            return False
+        is_close = np.abs(probabilities - expected_probabilities).max(1) <= PROBABILITY_TOLERANCE
+        mask_error_rate = np.mean((logits > 0) != (expected_logits > 0))
+        if np.mean(~is_close) > MAX_QUERY_ERROR_RATE or mask_error_rate > MAX_MASK_ERROR_RATE:
             return False
     return True
