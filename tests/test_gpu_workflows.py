@@ -147,7 +147,9 @@ def test_triton_kernels_get_contiguous_device_tensors(
 
     monkeypatch.setattr(GridExecutor, "__call__", check_and_launch)
     gpu.runs_gpu_branches = True
-    train_step(1, tmp_path, *base_args, "SOLVER.IMS_PER_BATCH", 1, "INPUT.MIN_SIZE_TEST", 32)
+    args = "DATASETS.TEST", write_synthetic_dataset(tmp_path / "data", "val", 1, 32, seed=1)
+    args += "INPUT.IMAGE_SIZE", 32, "INPUT.MIN_SIZE_TRAIN", [32], "INPUT.MIN_SIZE_TEST", 32
+    train_step(1, tmp_path / "run", *base_args, *args, "SOLVER.IMS_PER_BATCH", 1)
     assert len(kernel_names) == 5
 
 

@@ -1,6 +1,5 @@
 """The `adapt` command. Slow imports are deferred until a command runs, to keep `--help` fast."""
 
-import atexit
 import gc
 import sys
 from collections.abc import Sequence
@@ -13,7 +12,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command that `arguments` specify; the default is `sys.argv[1:]`."""
     # Importing PyTorch allocates many long-lived objects; avoid repeated GC passes over them.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)  # the interpreter makes several more passes at exit
     parser = build_parser()
     args, extra_args = parser.parse_known_args(sys.argv[1:] if arguments is None else arguments)
     # KEY VALUE pairs may appear before, between or after the options.

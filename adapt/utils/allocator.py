@@ -1,8 +1,10 @@
 """Process-wide settings of the C allocator and the cycle collector, which commands apply."""
 
+import atexit
 import ctypes
 import gc
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,7 +28,8 @@ def release_free_memory() -> None:
 
 @contextmanager
 def suspend_garbage_collection() -> Iterator[None]:
-    """Run a block that creates many long-lived objects, without a collection pass over them."""
+    """Run a block that creates many long-lived objects, with no collection pass in it or at exit."""
+    atexit.register(_skip_final_collection)
     gc.disable()
     try:
         yield
@@ -34,3 +37,8 @@ def suspend_garbage_collection() -> Iterator[None]:
         gc.freeze()  # with `unfreeze`, it moves all objects to the oldest generation
         gc.unfreeze()
         gc.enable()
+
+
+def _skip_final_collection() -> None:
+    if "triton" not in sys.modules:  # its bindings would report the frozen objects as leaks
+        gc.freeze()
