@@ -28,7 +28,7 @@ def release_free_memory() -> None:
 
 @contextmanager
 def suspend_garbage_collection() -> Iterator[None]:
-    """Run a block that creates many long-lived objects, with no collection pass in it or at exit."""
+    """Run a block that creates long-lived objects, with no collection pass in it or at exit."""
     atexit.register(_skip_final_collection)
     gc.disable()
     try:
