@@ -116,6 +116,7 @@ def test_nothing_is_written_beside_labels(label_name, output_name, run_cli, tmp_
 def test_images_are_copied_or_converted_and_not_predicted_again(run_cli, tmp_path):
     for name in ("day1/a.png", "day2/a.png", "b.tif"):
         write_random_image(tmp_path / name)
+    write_text(tmp_path / "settings.yaml", "no label of an image")
     for _ in range(2):
         run_cli("predict", CHECKPOINT, tmp_path, "--out", tmp_path / "out", "--format", "yolo")
     copies = read_file_tree(tmp_path / "out" / "yolo" / "images")

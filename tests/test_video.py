@@ -211,3 +211,14 @@ def test_overlay_plays_in_browser(browser_path, predict, tmp_path):
         page.wait_for_function("document.querySelector('video').ended")
         actual = page.eval_on_selector("video", "v => [v.videoWidth, v.videoHeight, v.duration]")
     assert actual == pytest.approx([640, 336, 4 / 25])
+
+
+def test_frames_are_saved_for_labelling(run_cli, tmp_path):
+    write_video(tmp_path / "clip.mp4", "libx264", range(2))
+    args = "predict", CHECKPOINT, tmp_path / "clip.mp4", "--out", tmp_path / "out", "--format"
+    with pytest.raises(SystemExit, match="is a video"):
+        run_cli(*args, "coco")
+    run_cli(*args, "labelme")
+    assert sorted(path.name for path in (tmp_path / "out" / "labelme").iterdir()) == [
+        f"clip_00000{number}.{suffix}" for number in range(2) for suffix in ("jpg", "json")
+    ]

@@ -25,7 +25,6 @@ class LabelExport:
         self,
         writer: LabelWriter,
         files: Sequence[InputFile],
-        sources: Sequence[Path],
         output_directory: Path,
     ) -> None:
         self.writer, self.images = writer, dict[str, ImageSource]()
@@ -43,7 +42,9 @@ class LabelExport:
         name = writer.path.relative_to(output_directory).parts[0]
         scope = f"predict-{Path(name).stem}"
         self.outputs = OutputSet(output_directory, "predict", paths, scope)
-        for path in _iter_adjacent_label_files(output_directory, name, sources):
+        for path in _iter_adjacent_label_files(
+            output_directory, name, [file.path for file in files]
+        ):
             if path not in self.outputs.previous_paths:
                 raise InputError(
                     f"{writer.path} would be written beside {path}, which may be your own labels; "
@@ -62,17 +63,19 @@ class LabelExport:
 
 
 def _iter_adjacent_label_files(
-    output_directory: Path, name: str, sources: Sequence[Path]
+    output_directory: Path, name: str, input_paths: Sequence[Path]
 ) -> Iterator[Path]:
     """Yield the label files that a reader could take for one set with `output_directory`/`name`."""
     if (directory := output_directory / name).is_dir():
         yield from (directory / n for n in list_file_names(directory, suffixes=_LABEL_SUFFIXES))
-    real_output = output_directory.resolve()
+    real_output, stems = output_directory.resolve(), {path.stem for path in input_paths}
     # Readers search recursively, so the input directories above the output count too.
-    input_directories = {(path if path.is_dir() else path.parent).resolve() for path in sources}
+    input_directories = {parent.resolve() for parent in {path.parent for path in input_paths}}
     for directory in sorted({real_output, *input_directories.intersection(real_output.parents)}):
         for path in sorted(directory.glob("[!.]*")):
-            is_image_label = path.suffix == ".txt" and directory in input_directories
-            is_label = is_image_label or path.suffix.lower() in _LABEL_SUFFIXES - {".txt"}
-            if is_label and not (directory == real_output and path.name in _OUTPUT_NAMES):
+            is_data_set = directory == real_output and path.suffix != ".txt"
+            is_label = path.suffix.lower() in _LABEL_SUFFIXES and (
+                is_data_set or path.stem in stems
+            )
+            if is_label and path.name not in _OUTPUT_NAMES:
                 yield path

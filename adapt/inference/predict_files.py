@@ -47,7 +47,7 @@ def predict_files(
     """
     copy_directory = label_writer.image_directory if label_writer else None
     reader = InputReader(sources, output_directory, copy_directory)
-    export = label_writer and LabelExport(label_writer, reader.files, sources, output_directory)
+    export = label_writer and LabelExport(label_writer, reader.files, output_directory)
     stems = [stem for file in reader.files for stem in file.stems]
     pending_items: deque[InputImage] = deque()
     num_threads = get_num_io_threads(predictor)
