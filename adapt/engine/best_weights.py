@@ -17,7 +17,7 @@ from torch import Tensor
 AVERAGE_POWER = 8  # iteration i has the weight i ** AVERAGE_POWER in the average
 MIN_SCORING_PERIOD, SCORING_PERIOD_FRACTION = 50, 0.1  # of the iterations so far
 # The score has levelled off if the second half of the iterations added less than this PQ.
-MIN_GAIN, MIN_PLATEAU_ITERATIONS = 0.5, 400
+MIN_GAIN, MIN_PLATEAU_ITERATIONS = 0.5, 600
 MIN_PLATEAU_PQ = 5.0  # small objects score about 0 for a long time before they are learned
 
 
