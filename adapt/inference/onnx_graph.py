@@ -32,7 +32,7 @@ class TraceablePredictor(nn.Module):
         self.model, self.tile_size = make_routing_traceable(predictor.model), tile_size
         limits = get_size_limits(predictor.cfg), *list_size_limits(read_steps(predictor.cfg))
         self.size_limits = [] if tile_size else list(dict.fromkeys(limits))
-        self.category_ids = torch.tensor([category["id"] for category in predictor.classes])
+        self.category_id_table = torch.tensor([category["id"] for category in predictor.classes])
 
     def forward(self, image: Tensor, resized_images: Sequence[Tensor]) -> tuple[Tensor, ...]:
         images = [resized.permute(2, 0, 1) for resized in resized_images or [image]]
@@ -59,7 +59,7 @@ class TraceablePredictor(nn.Module):
             probabilities[0],
             next(iter(masks)).compute_feature_logits(),
             id_map,
-            self.category_ids[labels[best_queries[rows]].long()],
+            self.category_id_table[labels[best_queries[rows]].long()],
             segment_scores[rows],
             _compute_boxes(id_map, query_count)[rows],
         )
@@ -122,7 +122,7 @@ def _trace_module(module: TraceablePredictor) -> ir.Model:
 
 def _prepend_resizing(model: ir.Model, size_limits: Sequence[SizeLimits]) -> None:
     """Compute the inputs after the first, which are the image at `size_limits`, from the first."""
-    function, graph = ir.from_proto(resize_image.to_function_proto()), model.graph
+    function, graph = ir.serde.deserialize_function(resize_image.to_function_proto()), model.graph
     function.opset_imports[""] = graph.opset_imports[""]  # its operators are alike in both
     model.functions[function.identifier()] = function
     for limits in reversed(size_limits):

@@ -3,7 +3,8 @@
 onnxscript compiles the decorated functions from their source, so they are a subset of Python.
 """
 
-# mypy: disable-error-code="arg-type, assignment, call-overload, index, operator, type-var"
+# Its annotations, such as FLOAT[...] for any shape, are not Python's types.
+# mypy: ignore-errors
 
 from collections.abc import Sequence
 from typing import Any
