@@ -232,6 +232,25 @@ def test_device_checkpoint_predicts_on_cpu(multi_head_run):
     assert Predictor(multi_head_run.get_final_checkpoint_path(1)).model.device.type == "cpu"
 
 
+def test_converted_model_predicts_on_device(run_cli, tmp_path):
+    from transformers import Mask2FormerConfig, Mask2FormerForUniversalSegmentation, ResNetConfig
+
+    backbone_config = ResNetConfig(
+        embedding_size=4, hidden_sizes=[16, 32, 64, 128], out_indices=[1, 2, 3, 4]
+    )
+    sizes = {"feature_size": 64, "hidden_dim": 64, "mask_feature_size": 32, "num_queries": 9}
+    config = Mask2FormerConfig(
+        backbone_config=backbone_config, num_labels=150, encoder_layers=1, decoder_layers=2, **sizes
+    )
+    Mask2FormerForUniversalSegmentation(config).save_pretrained(tmp_path / "source")
+    with simulate_cuda():
+        options = "--out", tmp_path / "model.pth", "--task", "panoptic", "--test-size", 64, 64
+        run_cli("convert", tmp_path / "source", *options)
+        predictor = Predictor(tmp_path / "model.pth")
+        assert predictor.model.device.type == "cuda"
+        assert predictor(torch.zeros(48, 64, 3, dtype=torch.uint8).numpy()).ids.shape == (48, 64)
+
+
 def test_cpu_device_does_not_use_gpu(train_step, tmp_path, monkeypatch):
     """Pinning memory creates a CUDA context, which fails on a full or exclusive GPU."""
     with simulate_cuda() as gpu, monkeypatch.context() as patch:

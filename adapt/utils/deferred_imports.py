@@ -6,7 +6,7 @@ installed. Together they take about as long as `import torch`.
 
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -33,8 +33,11 @@ def _is_compile_supported(device_type: str) -> Any:
 
 _PACKAGE_NAMES = "torch._dynamo", "wandb"
 # The attributes that each placeholder has without its module.
-_ATTRIBUTES: Mapping[str, Mapping[str, Callable[..., Any]]] = {
-    "torch._dynamo": dict.fromkeys(("disable", "assume_constant_result"), _return_undecorated),
+_ATTRIBUTES: Mapping[str, Mapping[str, object]] = {
+    "torch._dynamo": {
+        "disable": _return_undecorated,
+        "assume_constant_result": _return_undecorated,
+    },
     "torch._dynamo.utils": {"is_compile_supported": _is_compile_supported},
     "wandb": {},
 }

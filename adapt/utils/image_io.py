@@ -100,7 +100,8 @@ def _copy_rgb_pixels(image: Image.Image) -> RGBImage:
         return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
     pixels = np.empty((image.height, image.width, 3), np.uint8)
     for rows in split_into_strips(pixels.shape):  # `np.asarray` would make two whole copies
-        pixels[rows] = image.crop((0, rows.start, image.width, rows.stop)).convert("RGB")
+        strip = image.crop((0, rows.start, image.width, rows.stop))
+        pixels[rows] = np.asarray(strip.convert("RGB"))
     return pixels
 
 
@@ -170,7 +171,7 @@ def write_id_map(path: Path, id_map: IdMap) -> None:
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as stream:
-        write_png_strips(stream, *id_map.shape, map(convert_ids, split_into_strips(id_map.shape)))
+        write_png_strips(stream, id_map.shape, map(convert_ids, split_into_strips(id_map.shape)))
 
 
 def run_length_encode(*id_maps: NDArray[np.integer]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:

@@ -2,7 +2,7 @@
 
 import struct
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import BinaryIO
 
 import numpy as np
@@ -13,14 +13,15 @@ BIT_DEPTH, RGB_COLOR_TYPE, SUB_FILTER = 8, 2, 1
 
 
 def write_png_strips(
-    stream: BinaryIO, height: int, width: int, strips: Iterable[NDArray[np.uint8]]
+    stream: BinaryIO, shape: Sequence[int], strips: Iterable[NDArray[np.uint8]]
 ) -> None:
-    """Write an image from its consecutive `strips`, each [h, width, 3]."""
+    """Write an image of `shape` (H, W) from its consecutive `strips`, each [h, W, 3]."""
 
     def write_chunk(chunk_type: bytes, data: bytes) -> None:
         body = chunk_type + data
         stream.write(len(data).to_bytes(4) + body + zlib.crc32(body).to_bytes(4))
 
+    height, width = shape
     stream.write(SIGNATURE)
     write_chunk(b"IHDR", struct.pack(">IIBB3x", width, height, BIT_DEPTH, RGB_COLOR_TYPE))
     compressor = zlib.compressobj(1, strategy=zlib.Z_RLE)
