@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adapt.continual.statistics import MASK_STRIDE
+from adapt.data.augmentation import get_resized_shape
 from adapt.steps import SizeLimits
 from adapt.structures import ImageSizes
 
@@ -16,21 +17,7 @@ def resize_input(item: dict[str, Any], size_limits: SizeLimits) -> dict[str, Any
     if size_limits in item.get("resized_images", ()):
         return {"image": item["resized_images"][size_limits]}
     image = item["image"]
-    height, width = image.shape[1:]
-    sides = torch.sym_min(height, width), torch.sym_max(height, width)
-    # `get_resized_shape` in integers, which an exported graph can compute from its input's shape.
-    size = [
-        torch.sym_max(
-            1,
-            torch.sym_min(
-                *(
-                    (2 * length * limit + side) // (2 * side)
-                    for limit, side in zip(size_limits, sides, strict=True)
-                )
-            ),
-        )
-        for length in (height, width)
-    ]
+    size = get_resized_shape((image.shape[1], image.shape[2]), *size_limits)
     return {"image": F.interpolate(image[None].float(), size, mode="bilinear", antialias=True)[0]}
 
 
