@@ -105,6 +105,8 @@ def check_previous_checkpoint(
                 f"{cfg.CONT.METHOD} cannot continue from it"
             )
         expected |= select_scope(cfg, Scope.ARCHITECTURE)
+        if not cfg.CONT.TASK and cfg.MODEL.WEIGHTS:  # `resize_queries` fits its initial weights
+            del expected["MODEL.MASK_FORMER.NUM_OBJECT_QUERIES"]
         # A plain base step is valid for every method that does not train its own.
         if len(classes_by_step) > 1 or any(map(has_custom_base_step, (cfg, checkpoint.cfg))):
             expected["CONT.METHOD"] = cfg.CONT.METHOD
