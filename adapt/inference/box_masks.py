@@ -103,11 +103,12 @@ class SamBoxSegmenter:
         logger.info("Making masks with %s on %s", self.model_name, describe_device(device))
         error_prefix = f"{weights_path} is not a usable SAM 2 model"
         try:
-            model, info = transformers.Sam2Model.from_pretrained(
+            loaded: Any = transformers.Sam2Model.from_pretrained(
                 weights_path.parent, dtype=torch.float32, output_loading_info=True
             )
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             raise InputError(f"{error_prefix}: {str(error).splitlines()[0]}") from None
+        model, info = loaded
         if info["missing_keys"]:  # transformers would leave them random
             raise InputError(f"{error_prefix}: it lacks {min(info['missing_keys'])}")
         return model.to(device).eval()

@@ -177,7 +177,7 @@ class LabelMeWriter(LabelWriter):
             "imageHeight": id_map.shape[0],
             "imageWidth": id_map.shape[1],
         }
-        write_json(*self.list_paths([image]), contents)
+        write_json(self.list_paths([image])[0], contents)
 
 
 LABEL_WRITERS: Mapping[str, type[LabelWriter]] = {
