@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from adapt.ops.dispatch import can_use_cpu_kernels, map_in_chunks
+from adapt.ops.dispatch import can_use_cpu_kernels
 from adapt.ops.linear import batched_linear
 
 MIN_KEYS_FOR_KERNEL = 128
 MIN_INFERENCE_MASK_SIZE = 2**13  # below it, PyTorch is faster, and numba need not be imported
-# With fewer keys the calls' overhead dominates, and with more the scores exceed the CPU's cache.
-EXPLICIT_KEY_COUNTS = range(192, 1600)
+MIN_KEYS_FOR_ONEDNN = 192  # with fewer, the calls' overhead dominates
+MAX_TRAINING_KEYS_FOR_ONEDNN = 1600  # its backward pass stores all scores
+SCORES_PER_CHUNK = 2**20  # they stay in the CPU's cache
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, attn_mask: Tensor | None) -> Tensor:
@@ -65,18 +66,24 @@ class AttentionDispatchMode(TorchFunctionMode):
 def _is_explicit_attention_faster(keys: Tensor) -> bool:
     """Return whether oneDNN's matrix products outrun MKL's, which PyTorch's attention calls."""
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return has_avx512 and keys.shape[1] in EXPLICIT_KEY_COUNTS
+    exceeds_memory = keys.requires_grad and keys.shape[1] > MAX_TRAINING_KEYS_FOR_ONEDNN
+    return has_avx512 and keys.shape[1] >= MIN_KEYS_FOR_ONEDNN and not exceeds_memory
 
 
 def _run_explicit_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    queries = queries * queries.shape[3] ** -0.5
-    heads = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (queries, keys, values))
+    scaled_queries = queries * queries.shape[3] ** -0.5
+    heads = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (scaled_queries, keys, values))
+    row_count = max(1, SCORES_PER_CHUNK // keys.shape[1])
+    head_count = max(1, row_count // queries.shape[1])
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return batched_linear(batched_linear(q, k).softmax(-1), v.mT)
+    def compute_heads(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k, v = k.contiguous(), v.contiguous()
+        chunks = q.tensor_split(max(1, round(q.shape[1] / row_count)), dim=1)
+        return torch.cat(
+            [batched_linear(batched_linear(c, k).softmax(-1), v.mT) for c in chunks], 1
+        )
 
-    # A quarter of the chunk budget keeps the scores in the L2 cache.
-    outputs = map_in_chunks(attend, [*heads], 4 * queries.shape[1] * keys.shape[1])
+    outputs = torch.cat([*map(compute_heads, *(tensor.split(head_count) for tensor in heads))])
     return outputs.unflatten(0, (len(queries), -1)).transpose(1, 2)
 
 
