@@ -25,7 +25,7 @@ def test_check_prints_image_and_segment_counts_by_step_and_class(
     rows = [line.split() for line in stdout.splitlines()]
     assert ["2", "kite", str(sum(map(bool, kite_counts))), str(sum(kite_counts))] in rows
     assert f"{synthetic_dataset[1]}: 7 images" in stdout
-    assert stdout.endswith("No problems.\n")
+    assert stdout.endswith("No errors.\n")
 
 
 def test_check_reports_every_invalid_file(labels_path, run_cli, capsys):

@@ -229,7 +229,7 @@ def test_check_validates_yolo_val_split(yolo_path, run_cli, tmp_path):
         write_text(tmp_path / name, SQUARE_LINE)
     stdout = run_cli("check", yolo_path)
     assert "data.yaml (val)" in stdout
-    assert "No problems" in stdout
+    assert "No errors" in stdout
 
 
 def write_labelme_file(path, *shapes, **fields):
@@ -320,7 +320,7 @@ def test_ambiguous_masks_are_rejected(image_directory, message, read_segments, t
 
 def test_check_and_learn_accept_yolo(yolo_path, trained_run, run_cli, tmp_path):
     write_text(tmp_path / "labels" / "a.txt", SQUARE_LINE)
-    assert "No problems" in run_cli("check", yolo_path)
+    assert "No errors" in run_cli("check", yolo_path)
     checkpoint_path = trained_run.get_final_checkpoint_path(0)
     stdout = run_cli(
         "learn",

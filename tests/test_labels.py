@@ -112,7 +112,7 @@ def test_check_accepts_same_labels_as_learn(tmp_path, run_cli):
     stdout = run_cli("check", labels.path, "--images", labels.image_directory)
     assert ["0", "crate", "1", "1"] in [line.split() for line in stdout.splitlines()]
     assert "skipped: 1 (annotation 2)" in stdout
-    assert stdout.endswith("No problems.\n")
+    assert stdout.endswith("No errors.\n")
     assert {path.name for path in tmp_path.iterdir()} == {"labels.json", "image_root"}
 
 

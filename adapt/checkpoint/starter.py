@@ -10,7 +10,7 @@ from adapt.checkpoint.tensor_files import compute_weights_digest, load_tensors, 
 from adapt.errors import InputError
 
 STARTER_DIRECTORY = Path(__file__).resolve().parent.parent / "starter_models"
-STARTER_PATH = STARTER_DIRECTORY / "voc.pth"  # what `adapt learn` starts from
+STARTER_PATH = STARTER_DIRECTORY / "coco.pth"  # what `adapt learn` starts from
 BACKBONE_PREFIX = "backbone.model."  # of a timm model's keys in a checkpoint
 
 

@@ -89,7 +89,7 @@ def run_check_command(args: Namespace) -> None:
     sections = (
         *map(format_dataset_statistics, statistics),
         "\n".join(notes),
-        "\n".join(errors) or "No problems.",
+        "\n".join(errors) or "No errors.",
     )
     print("\n\n".join(filter(None, sections)))
     if args.out:

@@ -8,7 +8,7 @@ from adapt import __version__
 from adapt.cli import commands
 
 PRESET_DIRECTORY = Path(__file__).parent.parent / "configs" / "presets"
-CHECKPOINT_HELP = "a file, or voc for the starter model"
+CHECKPOINT_HELP = "a file, or coco or voc for a starter model"
 IMAGES_HELP = "the image directory, if the labels do not locate their images"
 
 

@@ -10,6 +10,7 @@ SOLVER:
   AMP: {ENABLED: true}
 MODEL:
   MASK_FORMER:
+    NUM_OBJECT_QUERIES: 100
     TRAIN_NUM_POINTS: 3136 # one for each 8 x 8 pixels of a crop; fewer miss small objects
     # Short schedules give low scores, and a user's classes rarely cover the image.
     TEST: {OBJECT_MASK_THRESHOLD: 0.5, OVERLAP_THRESHOLD: 0.5, SEMANTIC_VOID: true}

@@ -60,8 +60,9 @@ class LabelSummary(NamedTuple):
             if row.small_count
         )
         note = (
-            f"objects too small to learn, being under {MIN_OBJECT_SIZE} pixels once images are "
-            f"resized to {self.input_size[0]}: {counts}. `adapt learn --tile` does not resize"
+            f"objects too small to learn, being under {MIN_OBJECT_SIZE} x {MIN_OBJECT_SIZE} pixels "
+            f"once images are resized to {self.input_size[0]}: {counts}. "
+            "`adapt learn --tile` does not resize"
         )
         return [note] if counts else []
 
