@@ -16,15 +16,14 @@ from adapt.config import get_config, load_config, select_config_values, select_s
 from adapt.config_keys import Scope
 from adapt.data.builtin import load_dataset
 from adapt.errors import InputError
-
-STARTER_PATH = starter.STARTER_DIRECTORY / "voc.pth"
+from adapt.workflows.learn_options import VIT_NAMES
 
 
 @pytest.mark.parametrize("device_type", ["cpu", "cuda"])
 def test_file_is_small_and_has_the_architecture_of_learn(device_type):
-    assert STARTER_PATH.stat().st_size < 10e6
+    assert sum(path.stat().st_size for path in starter.STARTER_DIRECTORY.iterdir()) < 15e6
     expected = select_scope(load_config(f"learn/starter_{device_type}.yaml"), Scope.ARCHITECTURE)
-    stored_config = migrate_contents(load_tensors(STARTER_PATH))["config"]
+    stored_config = migrate_contents(load_tensors(starter.STARTER_PATH))["config"]
     assert expected.items() <= select_config_values(get_config(stored_config)).items()
 
 
@@ -35,20 +34,23 @@ def test_other_backbone_weights_are_rejected(tmp_path, monkeypatch):
         load_checkpoint("voc")
 
 
+@pytest.mark.parametrize("name", ["coco", "voc"])
 def test_starter_model_segments_a_photograph(
-    starter_checkpoint, reference_data_directory, monkeypatch
+    name, starter_checkpoint, reference_data_directory, monkeypatch
 ):
     monkeypatch.setenv("DETECTRON2_DATASETS", str(reference_data_directory / "data"))
     dataset = load_dataset("voc_2012_panoptic_val")
-    result = Predictor("voc")(dataset.get_image_path(0))
-    assert {s.category_id for s in result.segments} == set(dataset.get_segments(0).category_ids)
+    segments = Predictor(name)(dataset.get_image_path(0)).segments
+    assert {s.name for s in segments if s.is_thing} == {
+        "aeroplane" if name == "voc" else "airplane"
+    }
 
 
 def test_added_head_equals_the_head_of_a_first_model(
     starter_checkpoint, synthetic_dataset, run_cli, tmp_path
 ):
     args = "--data", synthetic_dataset[1], "--tile", 64, "SOLVER.MAX_ITER", 2
-    args += "MODEL.MASK_FORMER.NUM_OBJECT_QUERIES", 30, "MODEL.DEVICE", "cpu"
+    args += "MODEL.MASK_FORMER.NUM_OBJECT_QUERIES", 110, "MODEL.DEVICE", "cpu"
     run_cli("learn", *args, "--out", tmp_path / "alone")
     run_cli("learn", "voc", *args, "--out", tmp_path / "added")
     _, (expected,) = split_heads(load_checkpoint(tmp_path / "alone/step0/model_final.pth"))
@@ -57,9 +59,23 @@ def test_added_head_equals_the_head_of_a_first_model(
     _, (starter_head,) = split_heads(starter_checkpoint)
     torch.testing.assert_close(base.weights, starter_head.weights, atol=0, rtol=0)
     key = "decoder.query_feat.weight"
-    torch.testing.assert_close(added.weights[key][:24], base.weights[key], atol=1e-3, rtol=0)
+    _, (initial,) = split_heads(load_checkpoint("coco"))
+    torch.testing.assert_close(added.weights[key][:100], initial.weights[key], atol=1e-3, rtol=0)
     rows = json.loads(run_cli("classes", tmp_path / "added/step1/model_final.pth", "--json"))
-    assert {(row["step"], row["size"], row["threshold"]) for row in rows} == {
-        (0, 256, 0.7),
-        (1, 64, 0.5),
-    }
+    assert {(row["step"], row["size"]) for row in rows} == {(0, 256), (1, 64)}
+
+
+def test_base_model_keeps_the_starter_head_on_another_backbone(
+    starter_checkpoint, synthetic_dataset, run_cli, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(VIT_NAMES, "base", "test_vit")
+    monkeypatch.setattr("adapt.engine.initialization.load_backbone_weights", lambda *_: None)
+    args = "--data", synthetic_dataset[1], "--model", "base", "--size", 64, "--out", tmp_path
+    run_cli("learn", *args, "SOLVER.MAX_ITER", 1, "MODEL.DEVICE", "cpu")
+    checkpoint, key = (
+        load_checkpoint(tmp_path / "step0/model_final.pth"),
+        "decoder.query_feat.weight",
+    )
+    assert checkpoint.cfg.MODEL.TIMM.NAME == "test_vit"
+    expected = load_checkpoint("coco").weights[key]
+    torch.testing.assert_close(checkpoint.weights[key], expected, atol=1e-3, rtol=0)

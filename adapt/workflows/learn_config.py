@@ -39,7 +39,7 @@ from adapt.workflows.learn_sizes import choose_query_count
 
 logger = logging.getLogger(__name__)
 # The epochs and the minimum iteration count. The config's iteration count is the maximum.
-CONTINUED_SCHEDULE, DECAYING_SCHEDULE, AVERAGED_SCHEDULE = (80, 200), (100, 200), (50, 800)
+CONTINUED_SCHEDULE, DECAYING_SCHEDULE, AVERAGED_SCHEDULE = (80, 200), (100, 200), (50, 600)
 EPOCHS_PER_VIEW, MIN_VIEWS = 20, 4  # a view is one cached augmentation of an image
 MAX_CPU_BATCH_SIZE = 4
 MAX_LEARNING_RATE = 0.004
