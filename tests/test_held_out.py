@@ -100,6 +100,7 @@ def test_minutes_extend_a_finished_step_until_another_continues_from_it(
     synthetic_dataset, run_cli, tmp_path
 ):
     args = "learn", CHECKPOINT, "--data", synthetic_dataset[1], "--out", tmp_path
+    args += "--val", synthetic_dataset[0]
     overrides = "MODEL.DEVICE", "cpu", "CONT.BASE_ITERS", 3
     stdout = run_cli(*args, *overrides)
     (directory,) = tmp_path.glob("step*")

@@ -123,8 +123,7 @@ class SamBoxSegmenter:
         pixels = torch.tensor(image[top:bottom, left:right]).permute(2, 0, 1)[None]
         pixels = F.interpolate(pixels, (input_size, input_size), mode="bilinear", antialias=True)
         mean, std = torch.tensor([PIXEL_MEAN, PIXEL_STD])[..., None, None]
-        # Without native instructions, bf16 is slower than fp32.
-        with autocast_bf16(device, device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()):
+        with autocast_bf16(device, device.type == "cpu"):  # a GPU is fast enough in fp32
             embeddings = model.get_image_embeddings(((pixels - mean) / std).to(device))
         embeddings = [embedding.float() for embedding in embeddings]
         corners = torch.tensor(boxes).view(-1, 2, 2).cumsum(1) - torch.tensor([left, top])

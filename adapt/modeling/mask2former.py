@@ -84,7 +84,9 @@ class Mask2Former(Segmenter):
             "criterion": Criterion(cfg),
             "score_threshold": cfg.MODEL.MASK_FORMER.TEST.OBJECT_MASK_THRESHOLD,
             "overlap_threshold": cfg.MODEL.MASK_FORMER.TEST.OVERLAP_THRESHOLD,
-            "class_thresholds": [thresholds.get(c["name"]) for c in list_categories(cfg)],
+            "class_thresholds": [
+                thresholds.get(c["name"]) for c in list_categories(cfg) if thresholds
+            ],
             "token_class_weight": cfg.MODEL.MASK_FORMER.TOKEN_CLASS_WEIGHT,
             "use_cuda_graphs": cfg.MODEL.CUDA_GRAPHS,
         }
