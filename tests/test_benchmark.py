@@ -8,6 +8,7 @@ from adapt.report.console_tables import format_benchmark, format_method_costs
 SMALL_MODEL_OVERRIDES = {
     "MODEL.DEVICE": "cpu",
     "INPUT.IMAGE_SIZE": 64,
+    "MODEL.TIMM.NAME": "test_vit",
     "MODEL.RESNETS.DEPTH": 10,
     "MODEL.RESNETS.STEM_OUT_CHANNELS": 8,
     "MODEL.SEM_SEG_HEAD.MASK_DIM": 32,
@@ -25,6 +26,13 @@ BENCH_ARGS = "--json", "--rounds", 1, *chain.from_iterable(SMALL_MODEL_OVERRIDES
 def test_benchmark_reports_every_workload(run_cli, monkeypatch):
     # Two iterations cover a cache miss and a cache hit.
     monkeypatch.setattr("adapt.bench.adapt_workloads.NUM_CACHED_ITERATIONS", 2)
+    small_eomt = {
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_blocks": 1,
+    }
+    monkeypatch.setattr("adapt.bench.eomt_workloads.EOMT_SMALL", small_eomt)
     results = json.loads(run_cli("bench", *BENCH_ARGS))
     assert "cached_fp32" in format_benchmark(results)
     for workload in ("inference", "incremental", "base", "vit_inference", "vit_base"):

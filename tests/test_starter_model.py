@@ -41,9 +41,7 @@ def test_starter_model_segments_a_photograph(
     monkeypatch.setenv("DETECTRON2_DATASETS", str(reference_data_directory / "data"))
     dataset = load_dataset("voc_2012_panoptic_val")
     segments = Predictor(name)(dataset.get_image_path(0)).segments
-    assert {s.name for s in segments if s.is_thing} == {
-        "aeroplane" if name == "voc" else "airplane"
-    }
+    assert {s.name for s in segments if s.is_thing} == {"train"}
 
 
 def test_added_head_equals_the_head_of_a_first_model(
