@@ -1,5 +1,7 @@
 """Tests of the optimizer's parameter groups, the learning rate schedule and FREEZE_AT."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -164,6 +166,7 @@ def test_muon_agrees_with_pytorch_and_skips_a_non_finite_update():
         weight.grad = reference.grad = torch.randn_like(weight)
         optimizer.step()
         reference_optimizer.step()
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     assert (weight - reference).norm() < 0.05 * (reference - initial).norm()
 
     expected, optimizer.found_inf = weight.detach().clone(), torch.ones(())

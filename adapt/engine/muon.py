@@ -1,7 +1,7 @@
 """The Muon optimizer (Jordan et al., 2024), which orthogonalizes each weight matrix's update."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -41,14 +41,19 @@ class Muon(torch.optim.AdamW):
             # As in the fused AdamW, `found_inf` skips the update with no read on the host.
             is_applied = 1 - getattr(self, "found_inf", gradients.new_zeros(()))
             gradients = gradients.nan_to_num_(0, 0, 0).mul_(is_applied)
-            state = self.state[weights[0]]
-            if not state:
-                state["momentum"] = torch.zeros_like(gradients)
-            directions = gradients.lerp(state["momentum"].lerp_(gradients, 1 - MOMENTUM), MOMENTUM)
+            momenta = [self._get_momentum(weight) for weight in weights]
+            torch._foreach_lerp_(momenta, gradients.unbind(), 1 - MOMENTUM)
+            directions = gradients.lerp(torch.stack(momenta), MOMENTUM)
             updates = orthogonalize(directions.flatten(2))
             updates *= UPDATE_RMS * max(updates.shape[1:]) ** 0.5
             updates = updates.view_as(gradients) + group["weight_decay"] * torch.stack(weights)
             torch._foreach_sub_(weights, (updates * (is_applied * group["lr"])).unbind())
+
+    def _get_momentum(self, weight: Tensor) -> Tensor:
+        if not (state := self.state[weight]):
+            # AdamW's `load_state_dict` reads the `step` of every parameter.
+            state |= {"momentum": torch.zeros_like(weight), "step": torch.zeros(())}
+        return cast(Tensor, state["momentum"])
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:

@@ -59,10 +59,9 @@ class Mask2Former(Segmenter):
         super().__init__(**kwargs)
         self.pixel_decoder, self.decoder, self.criterion = pixel_decoder, decoder, criterion
         self.score_threshold, self.overlap_threshold = score_threshold, overlap_threshold
-        table = torch.tensor([-1.0 if value is None else value for value in class_thresholds])
-        self.register_buffer(
-            "class_thresholds", table if (table >= 0).any() else None, persistent=False
-        )
+        values = [-1.0 if value is None else value for value in class_thresholds]
+        table = torch.tensor(values) if max(values, default=-1) >= 0 else None
+        self.register_buffer("class_thresholds", table, persistent=False)
         self.token_class_weight, self.use_cuda_graphs = token_class_weight, use_cuda_graphs
         self.inference_graphs = ModuleGraphs()
 
