@@ -194,7 +194,7 @@ def benchmark_onnx(checkpoint_path: str, dataset_name: str, image_count: int) ->
             durations[name].append(1e3 * (time.process_time() - start))
             results[name].append(result)
             ids = np.arange(1, len(result.category_ids) + 1)
-            segments = SegmentTable(ids, result.category_ids, ids < 0, np.full(len(ids), -1.0))
+            segments = SegmentTable.from_predictions(ids, result.category_ids)
             totals[name] += compute_image_pq(dataset, index, true_ids, result.ids, segments, name)
     reference = next(iter(segmenters))
     for name in segmenters:

@@ -1,6 +1,5 @@
 """The checkpoint format: the weights, config and classes of a model."""
 
-import io
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from detectron2.config import CfgNode
 from detectron2.utils.file_io import PathHandler, PathManager
 from torch import Tensor
@@ -21,11 +19,10 @@ from adapt.checkpoint.starter import (
     find_starter_model,
     is_starter_model,
 )
-from adapt.checkpoint.tensor_files import compute_weights_digest, load_tensors
+from adapt.checkpoint.tensor_files import compute_weights_digest, load_tensors, save_tensors
 from adapt.config import get_config, select_config_values
 from adapt.errors import InputError
 from adapt.steps import read_steps
-from adapt.utils.file_io import open_atomic
 from adapt.utils.output_files import check_replaceable
 
 STARTER_URI_PREFIX = "adapt://"
@@ -60,11 +57,7 @@ def save_checkpoint(
         "sources": dict(sources),
         "trainer": trainer,
     }
-    # When it writes to a file, PyTorch reports a full disk without naming the file or the cause.
-    buffer = io.BytesIO()
-    torch.save(contents, buffer)
-    with open_atomic(path) as stream:
-        stream.write(buffer.getbuffer())
+    save_tensors(path, contents)
 
 
 def load_checkpoint(path: str | Path) -> Checkpoint:

@@ -1,6 +1,7 @@
-"""Loading of PyTorch, safetensors and pickle files, without executing code from them."""
+"""PyTorch, safetensors and pickle files. Loading executes no code from them."""
 
 import hashlib
+import io
 import pickle
 import re
 from collections import OrderedDict
@@ -15,7 +16,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from adapt.errors import InputError
-from adapt.utils.file_io import compute_file_digest
+from adapt.utils.file_io import compute_file_digest, open_atomic
 
 _LOAD_ERRORS = (
     pickle.UnpicklingError,
@@ -64,6 +65,15 @@ class _RestrictedUnpickler(pickle.Unpickler):
         if (qualified_name := f"{module.replace('._core', '.core')}.{name}") not in allowed:
             raise pickle.UnpicklingError(qualified_name)
         return allowed[qualified_name]
+
+
+def save_tensors(path: Path, contents: object) -> None:
+    """Write `contents` atomically as a PyTorch file."""
+    # When it writes to a file, PyTorch reports a full disk without naming the file or the cause.
+    buffer = io.BytesIO()
+    torch.save(contents, buffer)
+    with open_atomic(path) as stream:
+        stream.write(buffer.getbuffer())
 
 
 def compute_weights_digest(weights: Mapping[str, Tensor]) -> str:

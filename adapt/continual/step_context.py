@@ -9,6 +9,7 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 
 from adapt.data.build import MappedDataLoader
+from adapt.data.dataset import sample_evenly
 from adapt.data.dataset_mapper import LabelledMapper
 from adapt.data.step_dataset import StepDataset
 from adapt.utils.env import get_num_workers
@@ -39,17 +40,14 @@ class StepContext:
         # A short step must not spend more time on this sample than on training.
         num_trained_images = self.max_iter * self.cfg.SOLVER.IMS_PER_BATCH // len(category_ids)
         limit = int(np.clip(num_trained_images, MIN_IMAGES_PER_CLASS, MAX_IMAGES_PER_CLASS))
-        _, segment_categories, is_crowd, _ = step_dataset.dataset.all_segments
-        segment_images = step_dataset.dataset.segment_image_indices
         labels_by_image: dict[int, list[int]] = {}
         for label, category_id in zip(
             step_dataset.current_labels.tolist(), category_ids, strict=True
         ):
-            is_selected = (segment_categories == category_id) & ~is_crowd
-            image_indices = np.intersect1d(segment_images[is_selected], step_dataset.image_indices)
-            num_images = len(image_indices)
-            for index in np.linspace(0, num_images - 1, min(limit, num_images)).round():
-                labels_by_image.setdefault(int(image_indices[int(index)]), []).append(label)
+            class_images = step_dataset.dataset.list_class_images(category_id)
+            image_indices = np.intersect1d(class_images, step_dataset.image_indices)
+            for index in sample_evenly(image_indices, limit):
+                labels_by_image.setdefault(index, []).append(label)
         return dict(sorted(labels_by_image.items()))
 
     def load_examples(self, description: str) -> Iterator[dict[str, Any]]:

@@ -61,6 +61,12 @@ class PanopticDataset:
         """Return the image index of each row of `all_segments`."""
         return np.repeat(np.arange(len(self)), np.diff(self.segment_offsets))
 
+    def list_class_images(self, category_id: int) -> NDArray[np.int64]:
+        """Return the sorted indices of the images with a non-crowd segment of that class."""
+        segments = self.all_segments
+        rows = np.flatnonzero((segments.category_ids == category_id) & ~segments.is_crowd)
+        return np.unique(np.searchsorted(self.segment_offsets, rows, side="right") - 1)
+
     def list_negative_indices(self) -> NDArray[np.int64]:
         return np.flatnonzero([image_id in self.negative_ids for image_id in self.image_ids])
 
@@ -149,6 +155,12 @@ class PanopticDataset:
 
 def get_default_image_root(path: Path) -> Path:
     return path.absolute().parent.parent / path.stem.removeprefix("panoptic_")
+
+
+def sample_evenly(image_indices: NDArray[np.int64], limit: int) -> list[int]:
+    """Return at most `limit` evenly spaced entries of `image_indices`."""
+    rows = np.linspace(0, len(image_indices) - 1, min(limit, len(image_indices)))
+    return list(image_indices[rows.round().astype(int)].tolist())
 
 
 def load_panoptic_dataset(

@@ -1,10 +1,10 @@
 """The segment table of a panoptic JSON file, and its validation against an id map."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from adapt.categories import Category
 from adapt.errors import InputError
@@ -23,6 +23,20 @@ class SegmentTable(NamedTuple):
     category_ids: NDArray[np.int64]
     is_crowd: NDArray[np.bool_]
     areas: NDArray[np.float64]  # from the JSON file; -1 if unspecified
+
+    @classmethod
+    def from_predictions(cls, ids: ArrayLike, category_ids: ArrayLike) -> Self:
+        """Return a table without crowds or recorded areas."""
+        ids, category_ids = np.asarray(ids, np.int64), np.asarray(category_ids, np.int64)
+        return cls(ids, category_ids, np.zeros(len(ids), bool), np.full(len(ids), -1.0))
+
+    def list_records(self) -> list[dict[str, Any]]:
+        """Return each segment's `id`, `category_id` and `iscrowd`, as in a COCO file."""
+        columns = self.ids.tolist(), self.category_ids.tolist(), self.is_crowd.tolist()
+        return [
+            {"id": segment_id, "category_id": category_id, "iscrowd": int(is_crowd)}
+            for segment_id, category_id, is_crowd in zip(*columns, strict=True)
+        ]
 
 
 def check_segment_ids(

@@ -9,7 +9,7 @@ from detectron2.config import CfgNode
 from detectron2.evaluation import inference_context
 
 from adapt.continual import ContinualMask2Former
-from adapt.data.dataset import PanopticDataset
+from adapt.data.dataset import PanopticDataset, sample_evenly
 from adapt.data.dataset_mapper import InferenceMapper
 from adapt.data.segments import SegmentTable
 from adapt.evaluation.pq import PQStat, compute_image_pq
@@ -33,15 +33,11 @@ class HeadScorer:
     def __init__(self, cfg: CfgNode, dataset: PanopticDataset) -> None:
         self.dataset, self.head_classes = dataset, list_categories(cfg)
         self.mapper = InferenceMapper(dataset, *get_size_limits(cfg))
-        segments, indices_by_class = dataset.all_segments, {}
-        for category in self.head_classes:
-            is_target = (segments.category_ids == category["id"]) & ~segments.is_crowd
-            if is_target.any():
-                indices_by_class[category["id"]] = dataset.segment_image_indices[is_target]
-        self.classes = [c for c in self.head_classes if c["id"] in indices_by_class]
+        indices_by_class = {c["id"]: dataset.list_class_images(c["id"]) for c in self.head_classes}
+        self.classes = [c for c in self.head_classes if len(indices_by_class[c["id"]])]
         limit = max(IMAGES_PER_CLASS, MAX_IMAGES // max(1, len(self.classes)))
         groups = [*indices_by_class.values(), dataset.list_negative_indices()]
-        self.image_indices = sorted({i for group in groups for i in _sample_evenly(group, limit)})
+        self.image_indices = sorted({i for group in groups for i in sample_evenly(group, limit)})
 
     def compute_mean_pq(self, head: ContinualMask2Former) -> float:
         return float(self._compute_pq(head, [head.score_threshold]).mean())
@@ -49,7 +45,7 @@ class HeadScorer:
     def select_thresholds(self, head: ContinualMask2Former) -> dict[str, float]:
         """Return a threshold by name, for each class that gains from another than the default."""
         default_pq, *rows = self._compute_pq(head, [head.score_threshold, *THRESHOLDS])
-        # Averaging with the neighbors prefers a broad maximum to a lucky one.
+        # Averaging with the neighbors prefers a broad maximum to one that is noise.
         padded = np.array([rows[0], *rows, rows[-1]])
         smoothed = (padded[:-2] + 2 * padded[1:-1] + padded[2:]) / 4
         return {
@@ -93,16 +89,8 @@ class HeadScorer:
         ((id_map, segments),) = panoptic.to_list()
         return (
             cv2.resize(id_map.cpu().numpy(), size[::-1], interpolation=cv2.INTER_NEAREST_EXACT),
-            SegmentTable(
-                np.array([s["id"] for s in segments], np.int64),
-                np.array([self.head_classes[s["category_id"]]["id"] for s in segments], np.int64),
-                np.zeros(len(segments), bool),
-                np.full(len(segments), -1.0),
+            SegmentTable.from_predictions(
+                [s["id"] for s in segments],
+                [self.head_classes[s["category_id"]]["id"] for s in segments],
             ),
         )
-
-
-def _sample_evenly(image_indices: np.ndarray, limit: int) -> list[int]:
-    distinct = np.unique(image_indices)
-    rows = np.linspace(0, len(distinct) - 1, min(limit, len(distinct))).round().astype(int)
-    return list(distinct[rows].tolist())

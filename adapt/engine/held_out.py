@@ -1,15 +1,13 @@
 """Training under held-out images, which choose the weights, the duration and the thresholds."""
 
-import io
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from detectron2.config import CfgNode
 
-from adapt.checkpoint.tensor_files import load_tensors
+from adapt.checkpoint.tensor_files import load_tensors, save_tensors
 from adapt.config import replace_config_values
 from adapt.continual import ContinualMask2Former
 from adapt.data.dataset import PanopticDataset
@@ -19,7 +17,6 @@ from adapt.errors import InputError
 from adapt.run_directory import RunDirectory
 from adapt.steps import read_steps, write_steps
 from adapt.thresholds import replace_class_thresholds
-from adapt.utils.file_io import open_atomic
 
 TIMED_MAX_ITER = 10**9  # the time limit ends the training first
 STATE_KEY = "best_weights"  # in the trainer's state
@@ -58,20 +55,19 @@ class HeldOutTraining:
         """Return the trainer state from which the finished step continues, if `minutes` remain."""
         if self.minutes is None:
             return None
-        if (progress := self.load_progress()) is None:
+        if not self.state_path.exists():
             raise InputError(f"--minutes cannot extend the step: {self.state_path} is missing")
-        if progress.seconds >= 60 * self.minutes:
+        state: dict[str, Any] = load_tensors(self.state_path)
+        if Progress(**state[STATE_KEY]["progress"]).seconds >= 60 * self.minutes:
             return None
         if (next_directory := self.run.get_step_directory(self.step + 1)).exists():
             raise InputError(
                 f"--minutes cannot extend step {self.step}: {next_directory} continues from it"
             )
-        return dict(load_tensors(self.state_path))
+        return state
 
     def save_state(self, trainer_state: dict[str, Any]) -> None:
-        torch.save(trainer_state, buffer := io.BytesIO())
-        with open_atomic(self.state_path) as stream:
-            stream.write(buffer.getbuffer())
+        save_tensors(self.state_path, trainer_state)
 
     def plan_schedule(self, head_cfg: CfgNode) -> CfgNode:
         """Return the config of the trainer, in which `minutes` replace the iteration limit."""

@@ -20,12 +20,9 @@ def plan_step(
     """Return the frozen config of `previous_steps` and a step on `step_dataset` under `cfg`."""
     dataset = step_dataset.dataset
     category_by_id = {category["id"]: category for category in dataset.categories}
-    segments, classes = dataset.all_segments, []
+    classes = []
     for category_id in step_dataset.current_category_ids.tolist():
-        is_target = (segments.category_ids == category_id) & ~segments.is_crowd
-        images = np.intersect1d(
-            dataset.segment_image_indices[is_target], step_dataset.image_indices
-        )
+        images = np.intersect1d(dataset.list_class_images(category_id), step_dataset.image_indices)
         classes.append(TrainedClass(category_by_id[category_id], len(images)))
     starts_head = not previous_steps or get_method_class(cfg.CONT.METHOD).trains_own_head
     return write_steps(cfg, [*previous_steps, StepRecord(cfg, tuple(classes), starts_head)])

@@ -161,14 +161,9 @@ def _train_model(
     training_data = head.method.select_training_data(step_dataset)
     trainer_cfg = held_out.plan_schedule(head_cfg) if held_out else head_cfg
     trainer = Trainer(trainer_cfg, head, training_data, step_directory, trainer_state)
-    max_iter = None if held_out and held_out.minutes else get_max_iter(cfg)
-    _log_step_summary(
-        cfg,
-        trainer,
-        f"{held_out.minutes:g} minutes"
-        if held_out and held_out.minutes
-        else f"{max_iter} iterations",
-    )
+    minutes = held_out.minutes if held_out else None
+    max_iter = None if minutes else get_max_iter(cfg)
+    _log_step_summary(cfg, trainer, f"{minutes:g} minutes" if minutes else f"{max_iter} iterations")
     if held_out:  # its hook runs first, so that a checkpoint has the state after the iteration
         trainer.register_hooks([held_out.build_hook(head_cfg, head, trainer_state)])
 
@@ -197,7 +192,7 @@ def _train_model(
         if held_out:
             held_out.finish_training(head, get_trainer_state())
         if not step:  # the backbone is now final
-            head.statistics = None  # an extended step has those of its first end
+            head.statistics = None  # an extended step has already collected them once
             collect_statistics(head, context)
         head.method.finish_step(head, context)
         if comm.is_main_process():

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch.distributed as dist
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
@@ -92,11 +91,8 @@ class PanopticEvaluator(ContinualEvaluator):
     def process_image(self, index: int, output: dict[str, Any]) -> None:
         dataset, (id_tensor, segments_info) = self.dataset, output["panoptic_seg"]
         id_map, segments_info = id_tensor.cpu().numpy(), self.map_to_dataset_ids(segments_info)
-        segments = SegmentTable(
-            np.array([segment["id"] for segment in segments_info], np.int64),
-            np.array([segment["category_id"] for segment in segments_info], np.int64),
-            np.zeros(len(segments_info), bool),
-            np.full(len(segments_info), -1.0),
+        segments = SegmentTable.from_predictions(
+            [s["id"] for s in segments_info], [s["category_id"] for s in segments_info]
         )
         ground_truth_id_map, image_path = dataset.read_id_map(index), dataset.get_image_path(index)
         self.pq_stat += compute_image_pq(

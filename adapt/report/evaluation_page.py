@@ -8,16 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapt.report.console_tables import CLASS_SCORE_HEADERS, list_class_scores
-from adapt.report.templates import encode_jpeg_uri, render_template
-from adapt.utils.file_io import open_atomic
-from adapt.utils.output_files import check_replaceable, has_prefix
-
-_SIGNATURE = b"<!-- adapt evaluate -->"
+from adapt.report.templates import check_page, encode_jpeg_uri, render_template, write_page
 
 
 def check_page_path(path: Path) -> None:
     """Raise `InputError` if `path` exists and is not an earlier evaluation page."""
-    check_replaceable([path], "evaluate", [path] if has_prefix(path, _SIGNATURE) else [])
+    check_page(path, "evaluate")
 
 
 def write_evaluation_page(
@@ -55,5 +51,4 @@ def write_evaluation_page(
             for name, num_errors, *overlays in worst_images
         ],
     )
-    with open_atomic(path) as stream:
-        stream.write(_SIGNATURE + html.encode(errors="replace"))
+    write_page(path, "evaluate", html)

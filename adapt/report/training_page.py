@@ -4,15 +4,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from adapt.report.charts import plot_training_curves
-from adapt.report.templates import encode_data_uri, render_template
-from adapt.utils.file_io import open_atomic
-from adapt.utils.output_files import check_replaceable, has_prefix
+from adapt.report.templates import encode_data_uri, render_template, write_page
 
 if TYPE_CHECKING:
     from adapt.workflows.learn import LearnResult
 
 PAGE_NAME = "training.html"
-_SIGNATURE = b"<!-- adapt learn -->"
 
 
 def write_training_page(result: "LearnResult", score_table: str) -> Path | None:
@@ -20,12 +17,10 @@ def write_training_page(result: "LearnResult", score_table: str) -> Path | None:
     if (progress := result.progress) is None:
         return None
     path = result.checkpoint_path.with_name(PAGE_NAME)
-    check_replaceable([path], "learn", [path] if has_prefix(path, _SIGNATURE) else [])
     curves = {"Training loss": progress.losses, "Held-out PQ": progress.scores}
     chart = plot_training_curves(progress.iterations, curves, progress.best_index)
     html = render_template(
         PAGE_NAME, result=result, score_table=score_table, chart=encode_data_uri("svg+xml", chart)
     )
-    with open_atomic(path) as stream:
-        stream.write(_SIGNATURE + html.encode(errors="replace"))
+    write_page(path, "learn", html)
     return path

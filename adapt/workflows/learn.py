@@ -38,9 +38,9 @@ from adapt.workflows.learn_notes import (
 )
 from adapt.workflows.learn_options import (
     LearnOptions,
-    adds_head,
     check_options,
     check_overrides,
+    continues_head,
     resolve_updated_classes,
 )
 from adapt.workflows.learn_sizes import plan_sizes
@@ -174,7 +174,7 @@ def _plan_held_out_training(
     overrides: Mapping[str, Any],
 ) -> HeldOutTraining | None:
     """Return None for a step that continues a head, whose old classes `dataset` cannot protect."""
-    if cfg.CONT.TASK and not adds_head(overrides):
+    if continues_head(cfg.CONT.TASK > 0, overrides):
         return None
     has_constant_rate = not cfg.SOLVER.POLY_LR_POWER
     return HeldOutTraining(

@@ -34,6 +34,7 @@ from adapt.workflows.learn_options import (
     VIT_NAMES,
     adds_head,
     changes_architecture,
+    continues_head,
 )
 from adapt.workflows.learn_sizes import choose_query_count
 
@@ -154,11 +155,11 @@ def get_schedule(
     if resolve_device(cfg.MODEL.DEVICE).type == "cpu":
         batch_size = min(batch_size, MAX_CPU_BATCH_SIZE)
     batch_size = overrides.get("SOLVER.IMS_PER_BATCH", batch_size)
-    continues_head = cfg.CONT.TASK and not adds_head(overrides)
+    is_continued = continues_head(cfg.CONT.TASK > 0, overrides)
     head_schedule = DECAYING_SCHEDULE if cfg.SOLVER.POLY_LR_POWER else AVERAGED_SCHEDULE
-    num_epochs, min_iter = CONTINUED_SCHEDULE if continues_head else head_schedule
+    num_epochs, min_iter = CONTINUED_SCHEDULE if is_continued else head_schedule
     max_iter = cfg.CONT.BASE_ITERS
-    if continues_head or (cfg.CONT.TASK and "CONT.ITERS_PER_CLASS" in overrides):
+    if is_continued or (cfg.CONT.TASK and "CONT.ITERS_PER_CLASS" in overrides):
         max_iter = cfg.CONT.ITERS_PER_CLASS * len(step_dataset.current_labels)
     num_iterations = min(max_iter, max(min_iter, num_epochs * image_count // batch_size))
     num_views = math.ceil(num_iterations * batch_size / image_count / EPOCHS_PER_VIEW)
@@ -168,6 +169,6 @@ def get_schedule(
         "SOLVER.ACCUMULATE": math.gcd(cfg.SOLVER.ACCUMULATE, batch_size),
         "CONT.CACHE.VIEWS": max(MIN_VIEWS, num_views),
     }
-    if not continues_head and QUERY_COUNT_KEY not in overrides:
+    if not is_continued and QUERY_COUNT_KEY not in overrides:
         schedule[QUERY_COUNT_KEY] = choose_query_count(cfg, step_dataset, max_objects)
     return {key: value for key, value in schedule.items() if key not in overrides}

@@ -64,7 +64,7 @@ def check_options(
             raise InputError(f"{flag} must be {low:g} to {high:g}, got {value:g}")
     if options.tile_size is not None:
         check_tile_size(options.tile_size)
-    continues_head = previous is not None and not adds_head(overrides)
+    is_continued = continues_head(previous is not None, overrides)
     conflicts = {
         "--size and --tile": options.size and options.tile_size,
         "--size and an INPUT size key": options.size and has_size_overrides(overrides),
@@ -72,7 +72,7 @@ def check_options(
         f"--max-objects and {QUERY_COUNT_KEY}": options.max_objects
         and QUERY_COUNT_KEY in overrides,
         "--model and an architecture key": options.model_name and changes_architecture(overrides),
-        "a method that adds no head and --minutes or --max-objects": continues_head
+        "a method that adds no head and --minutes or --max-objects": is_continued
         and (options.minutes or options.max_objects),
     }
     for description, is_given in conflicts.items():
@@ -101,6 +101,11 @@ def changes_architecture(overrides: Mapping[str, Any]) -> bool:
 
 def adds_head(overrides: Mapping[str, Any]) -> bool:
     return get_method_class(overrides.get("CONT.METHOD", DEFAULT_METHOD)).trains_own_head
+
+
+def continues_head(has_previous_step: bool, overrides: Mapping[str, Any]) -> bool:
+    """Return whether the step trains the previous step's head further, and so starts none."""
+    return has_previous_step and not adds_head(overrides)
 
 
 def resolve_updated_classes(

@@ -17,7 +17,7 @@ from adapt.workflows.learn_options import (
     SIZE_KEYS,
     VIT_NAMES,
     LearnOptions,
-    adds_head,
+    continues_head,
     has_size_overrides,
 )
 
@@ -42,7 +42,7 @@ def plan_sizes(
     size, tile_size = options.size, options.tile_size
     if not (size or tile_size):  # a head that starts from a head of tiles has its scale
         tile_size = cfg.INPUT.TILE_SIZE
-    has_new_head = adds_head(overrides) or not cfg.CONT.TASK
+    has_new_head = not continues_head(cfg.CONT.TASK > 0, overrides)
     has_known_vit = cfg.MODEL.BACKBONE.NAME == "Timm" and cfg.MODEL.TIMM.NAME in VIT_NAMES.values()
     is_chosen = size or tile_size or options.update_names or has_size_overrides(overrides)
     if has_new_head and has_known_vit and not is_chosen:
@@ -80,8 +80,8 @@ def _choose_size(cfg: CfgNode, step_dataset: StepDataset, allows_tiles: bool) ->
     observation = (
         f"a quarter of the {name} segments are under {relative_size * long_side:.0f} pixels"
     )
-    is_lost = relative_size * MAX_INPUT_SIZE < MIN_OBJECT_SIZE and long_side > MAX_INPUT_SIZE
-    if is_lost and allows_tiles:
+    needs_tiles = relative_size * MAX_INPUT_SIZE < MIN_OBJECT_SIZE and long_side > MAX_INPUT_SIZE
+    if needs_tiles and allows_tiles:
         logger.info(
             "Tiles of %d pixels (--tile): %s, in images of %d", crop_size, observation, long_side
         )

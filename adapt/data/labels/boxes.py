@@ -55,12 +55,10 @@ def save_model_labels(dataset: PanopticDataset, directory: Path, split: str, com
         raise InputError(f"{error}. To use your edits, pass that file as the labels") from None
     writer, entries = CocoWriter(path, dataset.categories, has_negatives=True), []
     for index in create_progress_bar(range(len(dataset)), "saving masks"):
-        id_map, segments = dataset.read_id_map(index), []
-        columns = (column.tolist() for column in dataset.get_segments(index)[:3])
-        for segment_id, category_id, is_crowd in zip(*columns, strict=True):
-            segment = {"id": segment_id, "category_id": category_id, "iscrowd": int(is_crowd)}
-            box = dataset.prompt_boxes.get((dataset.image_ids[index], segment_id))
-            segments.append(segment | ({"prompt_box": box} if box else {}))
+        id_map, segments = dataset.read_id_map(index), dataset.get_segments(index).list_records()
+        for segment in segments:
+            if box := dataset.prompt_boxes.get((dataset.image_ids[index], segment["id"])):
+                segment["prompt_box"] = box
         id_map[id_map == UNLABELED_ID] = 0
         image = ImageSource(str(dataset.image_names[index]), str(index))
         entries.append(writer.write_labels(image, id_map, segments))

@@ -69,11 +69,7 @@ def write_tiled_dataset(dataset: PanopticDataset, tile_size: int, path: Path) ->
     with OutputSet(path.parent, "learn", output_paths, scope=path.stem).replace_files():
         for index in create_progress_bar(range(len(dataset)), "cutting tiles"):
             image, id_map = dataset.read_sample(index)
-            columns = (column.tolist() for column in dataset.get_segments(index)[:3])
-            segments = [
-                {"id": segment_id, "category_id": category_id, "iscrowd": int(is_crowd)}
-                for segment_id, category_id, is_crowd in zip(*columns, strict=True)
-            ]
+            segments = dataset.get_segments(index).list_records()
             for tile in tiles[index]:
                 stem = stems[len(entries)]
                 pixels, ids = pad_to_square(image[tile.window], id_map[tile.window], tile_size)
