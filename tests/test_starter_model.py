@@ -21,6 +21,7 @@ from adapt.workflows.learn_options import VIT_NAMES
 
 @pytest.mark.parametrize("device_type", ["cpu", "cuda"])
 def test_file_is_small_and_has_the_architecture_of_learn(device_type):
+    assert all(path.stat().st_size < 10e6 for path in starter.STARTER_DIRECTORY.iterdir())
     assert sum(path.stat().st_size for path in starter.STARTER_DIRECTORY.iterdir()) < 15e6
     expected = select_scope(load_config(f"learn/starter_{device_type}.yaml"), Scope.ARCHITECTURE)
     stored_config = migrate_contents(load_tensors(starter.STARTER_PATH))["config"]
@@ -42,6 +43,8 @@ def test_starter_model_segments_a_photograph(
     dataset = load_dataset("voc_2012_panoptic_val")
     segments = Predictor(name)(dataset.get_image_path(0)).segments
     assert {s.name for s in segments if s.is_thing} == {"train"}
+    if name == "voc":  # it has the data set's ids, and its background class
+        assert {s.category_id for s in segments} == set(dataset.get_segments(0).category_ids)
 
 
 def test_added_head_equals_the_head_of_a_first_model(
@@ -49,6 +52,7 @@ def test_added_head_equals_the_head_of_a_first_model(
 ):
     args = "--data", synthetic_dataset[1], "--tile", 64, "SOLVER.MAX_ITER", 2
     args += "MODEL.MASK_FORMER.NUM_OBJECT_QUERIES", 110, "MODEL.DEVICE", "cpu"
+    args += "MODEL.MASK_FORMER.TEST.CLASS_THRESHOLDS", "[]"
     run_cli("learn", *args, "--out", tmp_path / "alone")
     run_cli("learn", "voc", *args, "--out", tmp_path / "added")
     _, (expected,) = split_heads(load_checkpoint(tmp_path / "alone/step0/model_final.pth"))
@@ -60,7 +64,10 @@ def test_added_head_equals_the_head_of_a_first_model(
     _, (initial,) = split_heads(load_checkpoint("coco"))
     torch.testing.assert_close(added.weights[key][:100], initial.weights[key], atol=1e-3, rtol=0)
     rows = json.loads(run_cli("classes", tmp_path / "added/step1/model_final.pth", "--json"))
-    assert {(row["step"], row["size"]) for row in rows} == {(0, 256), (1, 64)}
+    assert {(row["step"], row["size"], row["threshold"]) for row in rows} == {
+        (0, 256, 0.7),
+        (1, 64, 0.5),
+    }
 
 
 def test_base_model_keeps_the_starter_head_on_another_backbone(
